@@ -1,0 +1,1 @@
+//! The ConnectX-3 in software.

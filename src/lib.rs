@@ -1,0 +1,1 @@
+//! A userspace driver for Mellanox ConnectX-3 cards.

@@ -1,0 +1,3 @@
+//! The command line of the mlx4-vfio driver.
+
+fn main() {}
