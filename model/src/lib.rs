@@ -1,1 +1,59 @@
-//! The ConnectX-3 in software.
+//! A Mellanox ConnectX-3 in software, at the level of registers and DMA.
+//!
+//! A [`Card`] sees only config accesses, BAR accesses and memory by IOVA. It answers as firmware
+//! would, carries messages between its ports as packets, and records each rule that the driver
+//! breaks as a [`Violation`]. It is written from what Linux's driver expects of a card.
+//!
+//! ```
+//! use mlx4_model::Card;
+//!
+//! let card = Card::new(&"card=cx3,clock=virtual".parse()?);
+//! let mut ids = [0; 4];
+//! card.config_read(0, &mut ids);
+//! assert_eq!(u32::from_le_bytes(ids), 0x1003_15b3);
+//!
+//! // The command register does not answer until config space enables the BARs.
+//! card.bar_write(0, 0x80680, &[0; 4]);
+//! assert_eq!(card.violations()[0].rule, "memory-decode-off");
+//! # Ok::<(), mlx4_model::OptionError>(())
+//! ```
+
+// Each module uses only those above it.
+pub mod layout;
+
+mod rules;
+mod table;
+
+mod bus;
+mod observer;
+mod options;
+mod packet;
+
+mod figures;
+
+mod port;
+
+mod hca;
+
+mod qp;
+
+mod firmware;
+
+mod device;
+
+mod fabric;
+
+mod engine;
+
+mod script;
+
+mod card;
+
+pub use bus::{DmaError, HostMemory};
+pub use card::{Card, Census};
+pub use hca::Segment;
+pub use observer::{Event, Observer};
+pub use options::{Fault, OptionError, Options};
+pub use qp::SendWqe;
+pub use rules::{RULES, Rule, Violation};
+pub use script::{Script, ScriptError};

@@ -1,0 +1,197 @@
+//! The host's handle on a card.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::bus::{DmaError, HostMemory};
+use crate::device::Device;
+use crate::engine::Engine;
+use crate::figures::{BAR0_SIZE, BAR2_SIZE};
+use crate::observer::Observer;
+use crate::options::{Fault, Options};
+use crate::rules::Violation;
+use crate::script::Script;
+
+/// What a card holds and has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Census {
+    /// Commands posted since the card was made.
+    pub commands: u64,
+    /// QPs that are not in RESET.
+    pub qps: usize,
+    /// SRQs that the card owns.
+    pub srqs: usize,
+    /// CQs that the card owns.
+    pub cqs: usize,
+    /// EQs that the card owns.
+    pub eqs: usize,
+    /// Regions that the card owns.
+    pub mpts: usize,
+    /// Bytes mapped for DMA.
+    pub dma_bytes: u64,
+    /// Mappings for DMA.
+    pub dma_mappings: usize,
+    /// Bytes lent to firmware: its own area, auxiliary memory and ICM.
+    pub lent_bytes: u64,
+    /// Packets sent since the card was made, acknowledgements and loopback included.
+    pub packets: u64,
+}
+
+/// A modelled card. Clones are the same card, and its thread ends when the last one drops.
+///
+/// Interrupt handlers, observers and [`HostMemory`] are called with the card locked, so they must
+/// not call it.
+#[derive(Clone)]
+pub struct Card {
+    engine: Arc<Engine>,
+    index: usize,
+}
+
+impl Card {
+    /// A lone card, with port 1 cabled to port 2.
+    pub fn new(options: &Options) -> Card {
+        Card { engine: Arc::new(Engine::new(options, 1)), index: 0 }
+    }
+
+    /// Two cards on one clock, cabled back to back: port 1 to port 1, and 2 to 2.
+    pub fn pair(options: &Options) -> (Card, Card) {
+        let engine = Arc::new(Engine::new(options, 2));
+        (Card { engine: Arc::clone(&engine), index: 0 }, Card { engine, index: 1 })
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&mut Device) -> T) -> T {
+        action(&mut self.engine.lock().devices[self.index])
+    }
+
+    fn change(&self, action: impl FnOnce(&mut Device)) {
+        self.engine.change(|fabric| action(&mut fabric.devices[self.index]));
+    }
+
+    /// Reads PCI config space.
+    pub fn config_read(&self, offset: usize, into: &mut [u8]) {
+        self.with(|device| device.config_read(offset, into));
+    }
+
+    /// Writes PCI config space.
+    pub fn config_write(&self, offset: usize, from: &[u8]) {
+        self.change(|device| device.config_write(offset, from));
+    }
+
+    /// The size of a BAR; 0 if the card lacks it.
+    pub fn bar_size(&self, bar: u8) -> u64 {
+        match bar {
+            0 => BAR0_SIZE,
+            2 => BAR2_SIZE,
+            _ => 0,
+        }
+    }
+
+    /// The number of MSI-X vectors.
+    pub fn vectors(&self) -> u16 {
+        self.with(|device| device.hca.figures.identity.vectors)
+    }
+
+    /// Reads from a BAR, in bus order.
+    pub fn bar_read(&self, bar: u8, offset: u64, into: &mut [u8]) {
+        self.with(|device| device.bar_read(bar, offset, into));
+    }
+
+    /// Writes to a BAR, in bus order. A command or a doorbell only latches its work.
+    pub fn bar_write(&self, bar: u8, offset: u64, from: &[u8]) {
+        if bar == 2 {
+            self.engine.post(self.index, offset, from);
+        } else {
+            self.change(|device| device.bar_write(bar, offset, from));
+        }
+    }
+
+    /// Lets the card reach `memory` at `iova`.
+    ///
+    /// # Errors
+    /// If the range is empty, wraps, or overlaps another mapping.
+    pub fn map_dma(&self, iova: u64, memory: Arc<dyn HostMemory>) -> Result<(), DmaError> {
+        self.with(|device| device.hca.bus.map(iova, memory))
+    }
+
+    /// Removes the mappings that lie wholly in a range, and returns their bytes. The card never touches them again.
+    pub fn unmap_dma(&self, iova: u64, size: u64) -> u64 {
+        self.with(|device| device.hca.bus.unmap(iova, size))
+    }
+
+    /// Sets what raises an MSI-X vector. The host owns the table, so a vector with a handler is live.
+    pub fn set_interrupt(&self, vector: u16, raise: Option<Box<dyn Fn() + Send + Sync>>) {
+        self.with(|device| device.hca.bus.set_handler(vector, raise));
+    }
+
+    /// A bus reset: config space and firmware are as at power-on. DMA mappings and handlers stay.
+    pub fn reset(&self) {
+        self.with(|device| device.reset("bus"));
+    }
+
+    /// The time since the card was made.
+    pub fn now(&self) -> Duration {
+        self.engine.now()
+    }
+
+    /// Sleeps. On a virtual clock it advances the clock instead, and runs all that falls due.
+    pub fn sleep(&self, time: Duration) {
+        self.engine.sleep(time);
+    }
+
+    /// The first 256 rules that the driver broke.
+    pub fn violations(&self) -> Vec<Violation> {
+        self.with(|device| device.hca.log.violations.clone())
+    }
+
+    /// Sets who hears of the card's commands, resets, WQEs and broken rules.
+    pub fn observe(&self, observer: Option<Observer>) {
+        self.with(|device| device.hca.log.observer = observer);
+    }
+
+    /// Makes something go wrong.
+    pub fn inject(&self, fault: Fault) {
+        self.engine.change(|fabric| fabric.inject(self.index, fault));
+    }
+
+    /// Counts what the card holds and has done.
+    pub fn census(&self) -> Census {
+        self.with(|device| {
+            let (objects, (dma_mappings, dma_bytes)) = (&device.hca.objects, device.hca.bus.mapped());
+            Census {
+                commands: device.commands.count,
+                qps: device.qps.len(),
+                srqs: objects.srqs.len(),
+                cqs: objects.cqs.len(),
+                eqs: objects.eqs.len(),
+                mpts: objects.mpts.len(),
+                dma_bytes,
+                dma_mappings,
+                lent_bytes: device.hca.icm.lent_bytes(),
+                packets: device.packets,
+            }
+        })
+    }
+
+    /// Whether the card was made with `doorbells=memory`.
+    pub fn wants_doorbell_memory(&self) -> bool {
+        self.with(|device| device.hca.options.doorbell_memory)
+    }
+
+    /// Gives the card the memory that stands for BAR2, from its first byte.
+    pub fn set_doorbell_memory(&self, bar2: Arc<dyn HostMemory>) {
+        self.with(|device| device.doorbell_memory = Some(bar2));
+    }
+
+    /// Locks the card, so that the caller can play its transport. Other calls wait until the script drops.
+    pub fn script(&self) -> Script<'_> {
+        Script::new(&self.engine, self.index)
+    }
+}
+
+impl fmt::Debug for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Card").field("index", &self.index).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,95 @@
+//! The commands that concern a port.
+
+use super::queries::{port_index, reply};
+use crate::hca::Hca;
+use crate::layout::boot::{query_port, set_port, stat_cfg};
+use crate::layout::command::{hcr, status};
+use crate::layout::mad::{port_info, smp};
+use crate::port::{GUIDS, MAX_MTU, PKEYS, State};
+use crate::rules::{Checked, Failure, only_named_bits, ranged, require, unmodelled};
+
+const MAX_VLS: u32 = 8;
+
+/// QUERY_PORT. The model's ports are InfiniBand only.
+pub(super) fn query(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
+    use query_port::*;
+    let port = &hca.node.ports[port_index(number)?];
+    let guid = port.guids[0];
+    let values = [
+        (LINK_UP, (port.state != State::Down).into()),
+        (INFINIBAND, 1),
+        (IB_MTU, MAX_MTU.into()),
+        (ETHERNET_MTU, 9900),
+        (WIDTHS, port_info::WIDTHS_SUPPORTED.get(&port.info)),
+        (LOG_GIDS, GUIDS.ilog2().into()),
+        (LOG_PKEYS, PKEYS.ilog2().into()),
+        (LOG_MACS, 7),
+        (LOG_VLANS, 7),
+        (VLS, MAX_VLS.into()),
+        (MAC, guid >> 40 << 24 | guid & 0xff_ffff),
+    ];
+    Ok(reply(hca, &LAYOUT, &values))
+}
+
+/// SENSE_PORT: 1 for an InfiniBand cable, 0 for none.
+pub(super) fn sense(hca: &Hca, number: u32) -> Checked<u64> {
+    port_index(number).map(|_| (!hca.options.unplugged).into())
+}
+
+/// MOD_STAT_CFG's query of a port's GUID.
+pub(super) fn guid(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
+    let guid = hca.node.ports[port_index(number)?].guids[0];
+    Ok(reply(hca, &stat_cfg::LAYOUT, &[(stat_cfg::GUID_HIGH, guid >> 32), (stat_cfg::GUID_LOW, guid)]))
+}
+
+/// SET_PORT.
+pub(super) fn set(hca: &mut Hca, op_modifier: u8, number: u32, mailbox: &[u8]) -> Checked<()> {
+    require!(op_modifier == 0, NOT_MODELLED in hcr::OP_MODIFIER, "the model's ports are InfiniBand only");
+    only_named_bits(&set_port::LAYOUT, mailbox)?;
+    unmodelled(mailbox, &[set_port::SET_PKEY_TABLE_SIZE])?;
+    let port = &mut hca.node.ports[port_index(number)?];
+    let mut info = port.info;
+    if set_port::SET_MTU_CAP.is_set(mailbox) {
+        let mtu = ranged(mailbox, set_port::MTU_CAP, 1..=MAX_MTU)?;
+        port_info::MTU_CAP.set(&mut info, mtu);
+        port_info::NEIGHBOUR_MTU.set(&mut info, mtu);
+    }
+    if set_port::SET_VL_CAP.is_set(mailbox) {
+        let vls = ranged(mailbox, set_port::VL_CAP, 1..=MAX_VLS)?;
+        require!(vls.is_power_of_two(), FIELD_RANGE in set_port::VL_CAP, "{vls} is not a power of two");
+        // A ConnectX-2 lacks the buffers for all its VLs at the largest MTU. Linux then tries fewer.
+        if !hca.figures.identity.third_generation
+            && vls == MAX_VLS
+            && port_info::MTU_CAP.get32(&info) == MAX_MTU
+        {
+            return Err(Failure::Code(status::BAD_SIZE));
+        }
+        port_info::VL_CAP.set(&mut info, vls.ilog2() + 1);
+        port_info::OPERATIONAL_VLS.set(&mut info, vls.ilog2() + 1);
+    }
+    if set_port::RESET_QKEY_VIOLATIONS.is_set(mailbox) {
+        port_info::QKEY_VIOLATIONS.set(&mut info, 0_u8);
+    }
+    port_info::CAPABILITY_MASK.set(&mut info, set_port::CAPABILITY_MASK.get(mailbox));
+    port.info = info;
+    Ok(())
+}
+
+/// INIT_PORT and CLOSE_PORT. Linux repeats both.
+pub(super) fn enable(hca: &mut Hca, number: u32, enabled: bool) -> Checked<()> {
+    let port = &mut hca.node.ports[port_index(number)?];
+    if port.is_enabled() != enabled {
+        port.restart(enabled, hca.now);
+    }
+    Ok(())
+}
+
+/// MAD_IFC. The high half of the in modifier is the sender's LID, which the agent does not need.
+pub(super) fn mad(hca: &mut Hca, op_modifier: u8, in_modifier: u32, mailbox: &[u8]) -> Checked<Vec<u8>> {
+    const IGNORE_MKEY: u8 = 1;
+    let mut request = [0; smp::SIZE];
+    request.copy_from_slice(&mailbox[..smp::SIZE]);
+    let response =
+        hca.node.answer(port_index(in_modifier & 0xffff)?, &request, op_modifier & IGNORE_MKEY == 0, hca.now);
+    response.map(Vec::from).ok_or(Failure::Code(status::BAD_PACKET))
+}

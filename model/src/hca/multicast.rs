@@ -1,0 +1,71 @@
+//! The multicast table: a chained hash table that the driver maintains and the card follows.
+
+use super::Hca;
+use crate::layout::boot::init_hca;
+use crate::layout::context::mcg;
+use crate::packet::MASK_24;
+use crate::rules::{Checked, only_named_bits, ranged, require};
+
+/// A QP that is attached to a group.
+pub(crate) struct Member {
+    pub qpn: u32,
+    /// It does not hear its own datagrams.
+    pub blocks_loopback: bool,
+}
+
+impl Hca {
+    /// MGID_HASH. A driver must ask, so any function will do: this is FNV-1a.
+    pub fn hash_gid(&self, gid: &[u8]) -> u32 {
+        let hash = gid
+            .iter()
+            .fold(0x811c_9dc5_u32, |hash, &byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+        hash & ((1 << self.objects.profile.get(init_hca::LOG_MCG_HASH_SIZE)) - 1)
+    }
+
+    /// Checks an entry's index, and returns the size of an entry.
+    fn group_size(&self, index: u32) -> Checked<usize> {
+        let entries = 1 << self.objects.profile.get(init_hca::LOG_MCGS);
+        require!(index < entries, OBJECT_NUMBER, "the table has {entries} entries");
+        Ok(1 << self.objects.profile.get(init_hca::LOG_MCG_ENTRY_SIZE))
+    }
+
+    /// READ_MCG.
+    pub fn read_group(&self, index: u32) -> Checked<Vec<u8>> {
+        let size = self.group_size(index)?;
+        Ok(self.objects.groups.get(&index).cloned().unwrap_or_else(|| vec![0; size]))
+    }
+
+    /// WRITE_MCG.
+    pub fn write_group(&mut self, index: u32, mailbox: &[u8]) -> Checked<()> {
+        let entry = &mailbox[..self.group_size(index)?];
+        only_named_bits(&mcg::LAYOUT, entry)?;
+        ranged(entry, mcg::NEXT, 0..=(1 << self.objects.profile.get(init_hca::LOG_MCGS)) - 1)?;
+        ranged(entry, mcg::MEMBER_COUNT, 0..=members(entry).len() as u32)?;
+        self.objects.groups.insert(index, entry.to_vec());
+        Ok(())
+    }
+
+    /// The members of an InfiniBand group.
+    pub fn group(&self, gid: &[u8]) -> Vec<Member> {
+        const BLOCK_LOOPBACK: u32 = 1 << 30;
+        let groups = &self.objects.groups;
+        let chain = std::iter::successors(groups.get(&self.hash_gid(gid)), |entry| {
+            Some(mcg::NEXT.get32(entry)).filter(|&next| next != 0).and_then(|next| groups.get(&next))
+        });
+        let mut chain = chain.take(groups.len());
+        let Some(entry) = chain.find(|entry| mcg::GID.bytes(entry) == gid && !mcg::PROTOCOL.is_set(entry))
+        else {
+            return Vec::new();
+        };
+        let members = members(entry).iter().take(mcg::MEMBER_COUNT.get(entry) as usize);
+        members
+            .map(|&bytes| u32::from_be_bytes(bytes))
+            .map(|member| Member { qpn: member & MASK_24, blocks_loopback: member & BLOCK_LOOPBACK != 0 })
+            .collect()
+    }
+}
+
+/// The places for members, which follow the GID.
+fn members(entry: &[u8]) -> &[[u8; 4]] {
+    entry[0x20..].as_chunks().0
+}

@@ -1,0 +1,89 @@
+//! What the card tells an observer, and its record of broken rules.
+
+use crate::rules::{Failure, Violation};
+
+/// How many broken rules a card remembers. The first ones explain the rest.
+const REMEMBERED: usize = 256;
+
+/// Something that a card is about to do, or has done.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A reset.
+    Reset {
+        /// `soft`, `function` or `bus`.
+        kind: &'static str,
+    },
+    /// A command, before it runs.
+    Command {
+        /// Its opcode.
+        opcode: u16,
+        /// Its op modifier.
+        op_modifier: u8,
+        /// Its in modifier.
+        in_modifier: u32,
+        /// Its immediate input, or its mailbox's address.
+        in_param: u64,
+        /// Its input mailbox, if it has one.
+        mailbox: &'a [u8],
+    },
+    /// The end of the last command.
+    Reply {
+        /// The command's opcode.
+        opcode: u16,
+        /// Its status.
+        status: u8,
+        /// Its immediate output, or 0.
+        out_param: u64,
+        /// Its output mailbox, if it has one.
+        mailbox: &'a [u8],
+    },
+    /// A send WQE, before it runs.
+    Send {
+        /// Its QP.
+        qpn: u32,
+        /// The QP's service type, on which the segments depend.
+        service: u8,
+        /// The WQE, as long as it says it is.
+        wqe: &'a [u8],
+    },
+    /// A receive WQE that a message takes.
+    Receive {
+        /// The QP on which the message arrived.
+        qpn: u32,
+        /// The SRQ that held the WQE, unless the QP's own queue did.
+        srqn: Option<u32>,
+        /// The whole slot.
+        wqe: &'a [u8],
+    },
+    /// A broken rule.
+    Violation(&'a Violation),
+}
+
+/// A function that hears of each [`Event`].
+pub type Observer = Box<dyn Fn(&Event<'_>) + Send + Sync>;
+
+#[derive(Default)]
+pub(crate) struct Log {
+    pub observer: Option<Observer>,
+    pub violations: Vec<Violation>,
+}
+
+impl Log {
+    #[inline]
+    pub fn tell(&self, event: Event<'_>) {
+        if let Some(observer) = &self.observer {
+            observer(&event);
+        }
+    }
+
+    /// Records the failure if it is a broken rule.
+    pub fn record(&mut self, failure: Failure) {
+        if let Failure::Broke(_, violation) = failure {
+            self.tell(Event::Violation(&violation));
+            if self.violations.len() < REMEMBERED {
+                self.violations.push(*violation);
+            }
+        }
+    }
+}

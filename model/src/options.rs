@@ -1,0 +1,176 @@
+//! The choices of card and behaviour, and the faults that can be injected.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use crate::layout::command::{COMMANDS, Command, status};
+
+const SETTINGS: &str = "card=cx3pro|cx3|cx2, flr=on|off, cable=on|off, clock=real|virtual, timing=fast|real, \
+    doorbells=mmio|memory, loopback=active|forced, activation=free|paired, manager=off|on, seed=N";
+const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, \
+    interrupts=lost|delivered, semaphore=held|free";
+
+/// Which card the model is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Generation {
+    /// ConnectX-3 Pro, firmware 2.42.5000.
+    #[default]
+    Cx3Pro,
+    /// ConnectX-3, firmware 2.11.500.
+    Cx3,
+    /// ConnectX-2, firmware 2.9.1200.
+    Cx2,
+}
+
+/// How a card is built. Parse it from `key=value,key=value`; `docs/model.md` lists the keys.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub(crate) card: Generation,
+    /// Whether it has function-level reset, if not as the real card.
+    pub(crate) flr: Option<bool>,
+    pub(crate) unplugged: bool,
+    pub(crate) virtual_clock: bool,
+    pub(crate) real_timing: bool,
+    pub(crate) doorbell_memory: bool,
+    pub(crate) forced_loopback: bool,
+    pub(crate) paired_activation: bool,
+    pub(crate) manager: bool,
+    pub(crate) seed: u64,
+    pub(crate) faults: Vec<Fault>,
+}
+
+impl Options {
+    /// Whether time passes only in [`Card::sleep`](crate::Card::sleep).
+    pub fn has_virtual_clock(&self) -> bool {
+        self.virtual_clock
+    }
+
+    fn set(&mut self, item: &str) -> Result<(), OptionError> {
+        let (key, value) = item.split_once('=').unwrap_or((item, ""));
+        match (key, value) {
+            ("card", "cx3pro") => self.card = Generation::Cx3Pro,
+            ("card", "cx3") => self.card = Generation::Cx3,
+            ("card", "cx2") => self.card = Generation::Cx2,
+            ("flr", "on" | "off") => self.flr = Some(value == "on"),
+            ("cable", "on" | "off") => self.unplugged = value == "off",
+            ("clock", "real" | "virtual") => self.virtual_clock = value == "virtual",
+            ("timing", "fast" | "real") => self.real_timing = value == "real",
+            ("doorbells", "mmio" | "memory") => self.doorbell_memory = value == "memory",
+            ("loopback", "active" | "forced") => self.forced_loopback = value == "forced",
+            ("activation", "free" | "paired") => self.paired_activation = value == "paired",
+            ("manager", "off" | "on") => self.manager = value == "on",
+            ("seed", _) if let Some(seed) = number(value) => self.seed = seed,
+            ("fail" | "hang", _) => self.faults.push(item.parse()?),
+            _ => self.faults.push(item.parse().map_err(|_| {
+                OptionError(format!("bad model option `{item}`; the options are {SETTINGS}, {FAULTS}"))
+            })?),
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for Options {
+    type Err = OptionError;
+
+    fn from_str(text: &str) -> Result<Options, OptionError> {
+        let mut options = Options::default();
+        text.split(',')
+            .map(str::trim)
+            .filter(|item| !item.is_empty())
+            .try_for_each(|item| options.set(item))?;
+        if options.doorbell_memory && !options.virtual_clock {
+            return Err(OptionError("model option `doorbells=memory` needs `clock=virtual`".into()));
+        }
+        Ok(options)
+    }
+}
+
+/// Something that goes wrong with a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// One command has no effect and ends with an error.
+    Fail {
+        /// The command.
+        opcode: u16,
+        /// Which of them fails, counting from 1 at the injection.
+        nth: u32,
+        /// Its status.
+        status: u8,
+    },
+    /// One command never ends, and firmware takes no other until the card is reset.
+    Hang {
+        /// The command.
+        opcode: u16,
+        /// Which of them hangs, counting from 1 at the injection.
+        nth: u32,
+    },
+    /// This percentage of the packets that the card sends is lost, apart from subnet management's.
+    Loss(u8),
+    /// This port's link goes down at both ends and trains again.
+    Flap(u8),
+    /// Firmware fills its error buffer, and the card stops until it is reset.
+    Fatal,
+    /// Whether interrupts are lost.
+    InterruptsLost(bool),
+    /// Whether someone else holds the flash semaphore.
+    SemaphoreHeld(bool),
+}
+
+impl FromStr for Fault {
+    type Err = OptionError;
+
+    fn from_str(text: &str) -> Result<Fault, OptionError> {
+        let bad = || OptionError(format!("bad model fault `{text}`; the faults are {FAULTS}"));
+        let nth_command = |spec: &str| {
+            let (name, nth) = spec.split_once('@').unwrap_or((spec, "1"));
+            let nth = number(nth).filter(|&nth| nth > 0).ok_or_else(bad)?;
+            Ok((command(name)?, nth))
+        };
+        match text.split_once('=').ok_or_else(bad)? {
+            ("fail", value) => {
+                let (spec, status) = match value.split_once(':') {
+                    Some((spec, code)) => {
+                        (spec, number(code).filter(|&code| code != status::OK).ok_or_else(bad)?)
+                    }
+                    None => (value, status::INTERNAL_ERROR),
+                };
+                nth_command(spec).map(|(opcode, nth)| Fault::Fail { opcode, nth, status })
+            }
+            ("hang", spec) => nth_command(spec).map(|(opcode, nth)| Fault::Hang { opcode, nth }),
+            ("loss", value) if let Some(percent @ 0..=100) = number(value) => Ok(Fault::Loss(percent)),
+            ("flap", value) if let Some(port @ 1..=2) = number(value) => Ok(Fault::Flap(port)),
+            ("fatal", "now") => Ok(Fault::Fatal),
+            ("interrupts", value @ ("lost" | "delivered")) => Ok(Fault::InterruptsLost(value == "lost")),
+            ("semaphore", value @ ("held" | "free")) => Ok(Fault::SemaphoreHeld(value == "held")),
+            _ => Err(bad()),
+        }
+    }
+}
+
+fn command(name: &str) -> Result<u16, OptionError> {
+    Command::by_name(name).map(|command| command.opcode).ok_or_else(|| {
+        let names: Vec<_> = COMMANDS.iter().map(|command| command.name).collect();
+        OptionError(format!("the model has no command `{name}`; its commands are {}", names.join(", ")))
+    })
+}
+
+fn number<T: TryFrom<u64>>(text: &str) -> Option<T> {
+    let parsed = match text.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    parsed.ok()?.try_into().ok()
+}
+
+/// An option or a fault that could not be parsed. Its message lists the good ones.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct OptionError(String);
+
+impl Display for OptionError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for OptionError {}

@@ -1,0 +1,156 @@
+//! The send ring: owner bits, doorbells, and the read-ahead that makes stamping necessary.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{Ordering, fence};
+
+use super::{Qp, State};
+use crate::hca::{Hca, Ring};
+use crate::layout::context::qpc;
+use crate::layout::wqe::control;
+use crate::rules::{Checked, require};
+
+/// The card reads WQEs in blocks of this size, each of which is valid unless it is stamped.
+pub(super) const BLOCK: usize = 64;
+const STAMP: [u8; 4] = [0xff; 4];
+/// How far the card reads ahead.
+const PREFETCH: usize = 2048;
+
+/// A later block of a WQE that looked valid when the card read ahead.
+struct Prefetched {
+    index: u32,
+    offset: usize,
+    bytes: [u8; BLOCK],
+}
+
+pub(super) struct SendQueue {
+    pub ring: Ring,
+    /// The index of the next WQE to fetch.
+    pub next: u32,
+    /// A doorbell has come since the card last found the ring empty.
+    pub rung: bool,
+    /// A doorbell has come at some time. Before that the card never looks at the ring.
+    pub used: bool,
+    /// The slots that the card reads ahead.
+    ahead: u32,
+    prefetched: VecDeque<Prefetched>,
+}
+
+impl SendQueue {
+    pub fn new(ring: Ring, prefetch: bool) -> SendQueue {
+        let ahead = if prefetch { (PREFETCH / ring.stride()) as u32 } else { 0 };
+        SendQueue { ring, next: 0, rung: false, used: false, ahead, prefetched: VecDeque::new() }
+    }
+
+    fn first_dword(&self, hca: &Hca, index: u32, offset: usize) -> Checked<[u8; 4]> {
+        let mut dword = [0; 4];
+        hca.read_slot(self.ring, index, offset, &mut dword)?;
+        fence(Ordering::Acquire);
+        Ok(dword)
+    }
+
+    pub fn is_posted(&self, hca: &Hca, index: u32) -> Checked<bool> {
+        Ok(control::OWNER.is_set(&self.first_dword(hca, index, 0)?) == self.ring.lap(index))
+    }
+
+    /// Checks that nothing in a new ring looks like work.
+    pub fn check_prepared(&self, hca: &Hca) -> Checked<()> {
+        let slots = self.ring.slots();
+        require!(slots > self.ahead, SEND_HEADROOM in qpc::LOG_SQ_SIZE, "the card reads {} of its {slots} slots ahead", self.ahead);
+        for index in 0..slots {
+            require!(!self.is_posted(hca, index)?, RING_OWNERSHIP, "send slot {index} already looks posted");
+            for offset in (BLOCK..self.ring.stride()).step_by(BLOCK).filter(|_| self.ahead > 0) {
+                let stamped = self.first_dword(hca, index, offset)? == STAMP;
+                require!(stamped, RING_OWNERSHIP, "byte {offset} of send slot {index} is not stamped");
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads a block, its first dword first, unless it is stamped.
+    fn block(&self, hca: &Hca, index: u32, offset: usize) -> Checked<Option<[u8; BLOCK]>> {
+        let mut bytes = [0; BLOCK];
+        let first = self.first_dword(hca, index, offset)?;
+        if first == STAMP {
+            return Ok(None);
+        }
+        bytes[..4].copy_from_slice(&first);
+        hca.read_slot(self.ring, index, offset + 4, &mut bytes[4..])?;
+        Ok(Some(bytes))
+    }
+
+    /// The next WQE, if it is posted. A WQE that is refused counts as fetched too.
+    pub fn fetch(&mut self, hca: &Hca) -> Checked<Option<Vec<u8>>> {
+        let index = self.next;
+        if !self.is_posted(hca, index).inspect_err(|_| self.next = index.wrapping_add(1))? {
+            return Ok(None);
+        }
+        self.next = index.wrapping_add(1);
+        let mut wqe = vec![0; BLOCK];
+        hca.read_slot(self.ring, index, 0, &mut wqe)?;
+        let (size, stride) = (control::SIZE_16.get(&wqe) as usize * 16, self.ring.stride());
+        require!((16..=stride).contains(&size), WQE_FORMAT in control::SIZE_16, "WQE {index:#x} has {size} bytes in a slot of {stride}");
+        for offset in (BLOCK..size).step_by(BLOCK) {
+            let block = self.block(hca, index, offset)?;
+            require!(block.is_some(), WQE_FORMAT, "byte {offset} of WQE {index:#x} is still stamped");
+            wqe.extend(block.iter().flatten());
+        }
+        wqe.truncate(size);
+        self.read_ahead(hca, index, &wqe)?;
+        Ok(Some(wqe))
+    }
+
+    /// Checks a WQE against what the card had read of it, and reads the slot that now comes into reach.
+    fn read_ahead(&mut self, hca: &Hca, index: u32, wqe: &[u8]) -> Checked<()> {
+        if self.ahead == 0 {
+            return Ok(());
+        }
+        let spare = self.ahead + 1;
+        let crowded = self.is_posted(hca, index.wrapping_add(self.ring.slots()).wrapping_sub(spare))?;
+        require!(!crowded, SEND_HEADROOM, "fewer than {spare} slots were left free behind WQE {index:#x}");
+
+        while let Some(old) = self.prefetched.pop_front_if(|old| index.wrapping_sub(old.index) as i32 >= 0) {
+            let now = wqe.get(old.offset..).filter(|_| old.index == index).unwrap_or_default();
+            let same = now.iter().zip(old.bytes).all(|(now, then)| *now == then);
+            require!(
+                same,
+                STALE_PREFETCH,
+                "byte {} of WQE {index:#x} looked valid before it was written",
+                old.offset
+            );
+        }
+        let index = index.wrapping_add(self.ahead);
+        for offset in (BLOCK..self.ring.stride()).step_by(BLOCK) {
+            let block = self.block(hca, index, offset)?;
+            self.prefetched.extend(block.map(|bytes| Prefetched { index, offset, bytes }));
+        }
+        Ok(())
+    }
+}
+
+impl Qp {
+    /// The QP's send doorbell was written to a UAR.
+    pub fn ring(&mut self, hca: &mut Hca, uar: u32) -> Checked<()> {
+        require!(uar == self.get(qpc::UAR), DOORBELL in qpc::UAR, "QP {:#x} belongs to another UAR", self.number);
+        let early = matches!(self.state, State::Init | State::Rtr);
+        require!(!early, DOORBELL, "QP {:#x} cannot send in {:?}", self.number, self.state);
+        (self.sq.rung, self.sq.used) = (true, true);
+        self.schedule(hca);
+        Ok(())
+    }
+
+    /// A WQE was written to a BlueFlame register. If the card has passed it, it is only a doorbell.
+    pub fn blueflame(&mut self, hca: &mut Hca, uar: u32, wqe: &[u8]) -> Checked<()> {
+        self.ring(hca, uar)?;
+        if control::BLUEFLAME_INDEX.get(wqe) as u16 == self.sq.next as u16 {
+            let mut posted = vec![0; wqe.len().min(self.sq.ring.stride())];
+            hca.read_slot(self.sq.ring, self.sq.next, 0, &mut posted)?;
+            require!(
+                posted == wqe,
+                DOORBELL,
+                "the BlueFlame WQE of QP {:#x} differs from the one in its ring",
+                self.number
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! The rules that a driver can break, and the record of those it did.
+
+use std::fmt::{self, Display};
+use std::ops::RangeInclusive;
+
+use crate::layout::command::status;
+use crate::layout::{Field, Layout};
+
+/// One of the model's rules.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rule {
+    /// Its name, as in [`Violation::rule`].
+    pub name: &'static str,
+    /// The status of a command that breaks it.
+    status: u8,
+}
+
+macro_rules! rules {
+    ($($constant:ident $name:literal $status:ident;)*) => {
+        $(pub(crate) const $constant: Rule = Rule { name: $name, status: status::$status };)*
+
+        /// Every rule. `docs/model.md` explains each.
+        pub const RULES: &[Rule] = &[$($constant),*];
+    };
+}
+
+rules! {
+    REGISTER_ACCESS "register-access" INTERNAL_ERROR;
+    MEMORY_DECODE_OFF "memory-decode-off" INTERNAL_ERROR;
+    ACCESS_DURING_RESET "access-during-reset" INTERNAL_ERROR;
+    SEMAPHORE "semaphore" INTERNAL_ERROR;
+    BUS_MASTER_OFF "bus-master-off" INTERNAL_ERROR;
+    DMA_UNMAPPED "dma-unmapped" INTERNAL_ERROR;
+    COMMAND_BUSY "command-busy" INTERNAL_ERROR;
+    COMMAND_TOGGLE "command-toggle" INTERNAL_ERROR;
+    COMMAND_UNKNOWN "command-unknown" BAD_OPCODE;
+    COMMAND_ORDER "command-order" BAD_SYSTEM_STATE;
+    COMMAND_PARAMETER "command-parameter" BAD_PARAMETER;
+    PAGE_LIST "page-list" BAD_PARAMETER;
+    ICM_LAYOUT "icm-layout" BAD_PARAMETER;
+    ICM_UNBACKED "icm-unbacked" ICM_ERROR;
+    ICM_UNMAP "icm-unmap" INTERNAL_ERROR;
+    RESERVED_BITS "reserved-bits" BAD_PARAMETER;
+    FIELD_RANGE "field-range" BAD_PARAMETER;
+    OBJECT_NUMBER "object-number" BAD_INDEX;
+    OBJECT_STATE "object-state" BAD_RESOURCE_STATE;
+    OBJECT_MISSING "object-missing" BAD_RESOURCE;
+    OBJECT_IN_USE "object-in-use" RESOURCE_BUSY;
+    MTT_ENTRY "mtt-entry" BAD_PARAMETER;
+    DOORBELL_RECORD "doorbell-record" BAD_PARAMETER;
+    RING_OWNERSHIP "ring-ownership" BAD_PARAMETER;
+    QP_TRANSITION "qp-transition" BAD_RESOURCE_STATE;
+    QP_OPTIONAL_MASK "qp-optional-mask" BAD_PARAMETER;
+    DOORBELL "doorbell" INTERNAL_ERROR;
+    CONSUMER_INDEX "consumer-index" INTERNAL_ERROR;
+    EQ_OVERRUN "eq-overrun" INTERNAL_ERROR;
+    SEND_HEADROOM "send-headroom" BAD_PARAMETER;
+    STALE_PREFETCH "stale-prefetch" INTERNAL_ERROR;
+    WQE_FORMAT "wqe-format" INTERNAL_ERROR;
+    RECEIVE_COUNT "receive-count" INTERNAL_ERROR;
+    SRQ_LINK "srq-link" INTERNAL_ERROR;
+    XRC_DOMAIN "xrc-domain" BAD_PARAMETER;
+    NOT_MODELLED "not-modelled" BAD_PARAMETER;
+}
+
+/// A rule that the driver broke.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Violation {
+    /// The rule's name, such as `icm-unbacked`.
+    pub rule: &'static str,
+    /// The command, queue or register concerned.
+    pub object: String,
+    /// The field at fault, if one is.
+    pub field: Option<String>,
+    /// What the model found.
+    pub detail: String,
+}
+
+impl Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.rule, self.object)?;
+        if let Some(field) = &self.field {
+            write!(f, ", field {field}")?;
+        }
+        write!(f, ": {}", self.detail)
+    }
+}
+
+/// Why a command or a work request did not succeed.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// The driver is at fault.
+    Broke(Rule, Box<Violation>),
+    /// An ordinary refusal: a command's status, or a completion's syndrome.
+    Code(u8),
+}
+
+pub(crate) type Checked<T> = Result<T, Failure>;
+
+impl Failure {
+    /// Names the object, unless a caller nearer to the fault already has.
+    pub(crate) fn about(mut self, object: impl Display) -> Failure {
+        if let Failure::Broke(_, violation) = &mut self
+            && violation.object.is_empty()
+        {
+            violation.object = object.to_string();
+        }
+        self
+    }
+
+    /// Names the field, unless a caller nearer to the fault already has.
+    pub(crate) fn in_field(mut self, field: Field) -> Failure {
+        if let Failure::Broke(_, violation) = &mut self {
+            violation.field.get_or_insert_with(|| field.name());
+        }
+        self
+    }
+
+    /// The status of a command that fails so.
+    pub(crate) fn status(&self) -> u8 {
+        match *self {
+            Failure::Broke(rule, _) => rule.status,
+            Failure::Code(status) => status,
+        }
+    }
+}
+
+impl Rule {
+    #[cold]
+    pub(crate) fn broken(self, detail: impl Display) -> Failure {
+        let detail = detail.to_string();
+        Failure::Broke(
+            self,
+            Box::new(Violation { rule: self.name, object: String::new(), field: None, detail }),
+        )
+    }
+}
+
+/// Returns from the function with a broken rule, in a field if one is named, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $rule:ident in $field:expr, $($detail:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::rules::$rule.broken(format_args!($($detail)+)).in_field($field));
+        }
+    };
+    ($condition:expr, $rule:ident, $($detail:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::rules::$rule.broken(format_args!($($detail)+)));
+        }
+    };
+}
+pub(crate) use require;
+
+/// The value of a field that must lie in `range`.
+pub(crate) fn ranged(bytes: &[u8], field: Field, range: RangeInclusive<u32>) -> Checked<u32> {
+    let value = field.get32(bytes);
+    let (low, high) = (range.start(), range.end());
+    require!(range.contains(&value), FIELD_RANGE in field, "{value:#x} is outside {low:#x} to {high:#x}");
+    Ok(value)
+}
+
+/// Refuses a feature that a card has and the model lacks.
+pub(crate) fn unmodelled(bytes: &[u8], fields: &[Field]) -> Checked<()> {
+    for &field in fields {
+        require!(!field.is_set(bytes), NOT_MODELLED in field, "the model lacks this feature");
+    }
+    Ok(())
+}
+
+/// Refuses bits that no field names, which is how a misplaced field usually shows.
+pub(crate) fn only_named_bits(layout: &Layout, bytes: &[u8]) -> Checked<()> {
+    match layout.unnamed(bytes).first() {
+        Some((offset, bits)) => Err(RESERVED_BITS.broken(format_args!(
+            "bits {bits:#010x} of the dword at {offset:#x} of {} are set",
+            layout.name
+        ))),
+        None => Ok(()),
+    }
+}
