@@ -108,7 +108,7 @@ impl Call {
         let Call { op_modifier, in_modifier: number, in_param, .. } = *self;
         Ok(match op {
             // The model caches no translation, and is healthy if it answers.
-            Op::Nop | Op::SyncTpt | Op::HealthCheck => ().into(),
+            Op::Nop | Op::SyncTpt | Op::HealthCheck => Reply::default(),
             Op::QueryFw => queries::firmware(hca).into(),
             Op::QueryAdapter => queries::adapter(hca).into(),
             Op::QueryDevCap => hca.figures.capabilities.to_vec().into(),
@@ -128,7 +128,8 @@ impl Call {
             Op::InitHca => hca.open(input)?.into(),
             Op::CloseHca => {
                 *qps = Qps::default();
-                hca.close().into()
+                hca.close();
+                Reply::default()
             }
             Op::ModStatCfg if op_modifier == 2 => ports::guid(hca, number >> 8)?.into(),
             Op::ModStatCfg => {
@@ -139,7 +140,8 @@ impl Call {
             Op::ConfigDev => {
                 // All of these settings concern Ethernet, so they are kept and have no effect.
                 only_named_bits(&config_dev::LAYOUT, input)?;
-                hca.settings.copy_from_slice(input).into()
+                hca.settings.copy_from_slice(input);
+                Reply::default()
             }
 
             Op::QueryPort => ports::query(hca, number)?.into(),
@@ -148,7 +150,10 @@ impl Call {
             Op::InitPort => ports::enable(hca, number, true)?.into(),
             Op::ClosePort => ports::enable(hca, number, false)?.into(),
             Op::MadIfc => ports::mad(hca, op_modifier, number, input)?.into(),
-            Op::SetNode => hca.node.description.copy_from_slice(input).into(),
+            Op::SetNode => {
+                hca.node.description.copy_from_slice(input);
+                Reply::default()
+            }
             // Firmware keeps no attribute from the host, and cannot be asked to.
             Op::MadDemux if op_modifier != 0 => vec![0; mad_demux::SIZE].into(),
             Op::MadDemux => {

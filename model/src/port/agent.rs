@@ -27,13 +27,13 @@ pub(crate) const SL_TO_VL: u16 = 0x17;
 const VL_ARBITRATION: u16 = 0x18;
 const MELLANOX_PORT_INFO: u16 = 0xff90;
 
-/// The status of a MAD that failed.
+/// What was wrong with a MAD, as its status.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Refusal {
-    BadVersion = 0x04,
-    BadMethod = 0x08,
-    BadAttribute = 0x0c,
-    BadValue = 0x1c,
+    Version = 0x04,
+    Method = 0x08,
+    Attribute = 0x0c,
+    Value = 0x1c,
 }
 
 /// What a MAD asks.
@@ -66,15 +66,15 @@ impl Node {
         let mut response = *request;
         let data = &mut response[ATTRIBUTE_DATA..];
         let outcome = if smp::BASE_VERSION.get(request) != 1 || smp::CLASS_VERSION.get(request) != 1 {
-            Err(Refusal::BadVersion)
+            Err(Refusal::Version)
         } else if !matches!(method, GET | SET) {
-            Err(Refusal::BadMethod)
+            Err(Refusal::Method)
         } else if subnet {
             self.subnet_attribute(query, &mut data[..64], now)
         } else if class == PERFORMANCE {
             performance::attribute(&mut self.ports, query, data)
         } else {
-            Err(Refusal::BadAttribute)
+            Err(Refusal::Attribute)
         };
         if stranger && protection == 1 && attribute == PORT_INFO {
             port_info::MKEY.set(data, 0_u8);
@@ -113,11 +113,11 @@ impl Node {
             NODE_INFO if !query.set => self.node_info(query.port, data),
             PORT_INFO => {
                 let index = (block & 0xff).checked_sub(1).unwrap_or(query.port);
-                let port = self.ports.get_mut(index).ok_or(Refusal::BadValue)?;
+                let port = self.ports.get_mut(index).ok_or(Refusal::Value)?;
                 let accepted = !query.set || port.set_port_info(data, now).is_some();
                 data.copy_from_slice(&port.port_info());
                 port_info::LOCAL_PORT.set(data, query.port as u64 + 1);
-                return accepted.then_some(()).ok_or(Refusal::BadValue);
+                return accepted.then_some(()).ok_or(Refusal::Value);
             }
             PKEY_TABLE if block < PKEYS / 32 => {
                 let changed = exchange(
@@ -155,8 +155,8 @@ impl Node {
             }
             // All zeroes: the port has no FDR10.
             MELLANOX_PORT_INFO => data.fill(0),
-            PKEY_TABLE | GUID_INFO | VL_ARBITRATION => return Err(Refusal::BadValue),
-            _ => return Err(Refusal::BadAttribute),
+            PKEY_TABLE | GUID_INFO | VL_ARBITRATION => return Err(Refusal::Value),
+            _ => return Err(Refusal::Attribute),
         }
         Ok(())
     }

@@ -19,10 +19,9 @@ pub(super) fn attribute(ports: &mut [Port], query: Query, data: &mut [u8]) -> Re
         return Ok(());
     }
     if !matches!(query.attribute, PORT_COUNTERS | EXTENDED_COUNTERS) {
-        return Err(Refusal::BadAttribute);
+        return Err(Refusal::Attribute);
     }
-    let port =
-        ports.get_mut((number as usize).checked_sub(1).unwrap_or(query.port)).ok_or(Refusal::BadValue)?;
+    let port = ports.get_mut((number as usize).checked_sub(1).unwrap_or(query.port)).ok_or(Refusal::Value)?;
     // A Set clears counters. The model clears them all, whichever it selects.
     if query.set && select != 0 {
         (port.sent, port.received, port.discards, port.downed) =

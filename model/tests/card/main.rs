@@ -1,0 +1,9 @@
+//! The model, driven by raw registers. A test fails if it breaks a rule that it did not mean to.
+
+mod boot;
+mod completions;
+mod host;
+mod nonsense;
+mod objects;
+mod queues;
+mod transport;
