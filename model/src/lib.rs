@@ -18,6 +18,8 @@
 //! # Ok::<(), mlx4_model::OptionError>(())
 //! ```
 
+#![forbid(unsafe_code)]
+
 // Each module uses only those above it.
 pub mod layout;
 
@@ -48,6 +50,9 @@ mod engine;
 mod script;
 
 mod card;
+
+#[cfg(feature = "serve")]
+pub mod serve;
 
 pub use bus::{DmaError, HostMemory};
 pub use card::{Card, Census};

@@ -130,7 +130,7 @@ impl Hca {
         let (ring, index) = (srq.ring, srq.head);
         self.read_slot(ring, index.into(), 0, &mut wqe[..ring.stride()])?;
         let next = link::NEXT.get32(wqe);
-        require!(next < ring.slots() && next != index.into(), SRQ_LINK in link::NEXT, "slot {index} links to slot {next}");
+        require!(next < ring.slots() && next != u32::from(index), SRQ_LINK in link::NEXT, "slot {index} links to slot {next}");
 
         let srq = self.objects.srqs.get_mut(srqn).ok_or_else(not_owned)?;
         (srq.head, srq.taken) = (next as u16, srq.taken.wrapping_add(1));

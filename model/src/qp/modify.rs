@@ -163,7 +163,7 @@ impl Qp {
 
         let log_most = hca.figures.cap(dev_cap::LOG_MAX_QP_SIZE);
         let log_slots = ranged(&context, qpc::LOG_SQ_SIZE, 0..=log_most)?;
-        let log_stride = ranged(&context, qpc::LOG_SQ_STRIDE, 2..=6)? + 4;
+        let log_stride = ranged(&context, qpc::LOG_SQ_STRIDE, 1..=6)? + 4;
         let mut sq = hca.ring(
             &context,
             [qpc::MTT_ADDRESS, qpc::LOG_PAGE_SIZE, qpc::PAGE_OFFSET],

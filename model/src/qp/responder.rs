@@ -121,7 +121,9 @@ impl Qp {
         match request.operation {
             Operation::Send => self.fill_receive(hca, offset, &packet.payload)?,
             Operation::Write(remote) => {
-                if offset + len > remote.len.into() || request.last && offset + len != remote.len.into() {
+                if offset + len > u64::from(remote.len)
+                    || request.last && offset + len != u64::from(remote.len)
+                {
                     return Err(INVALID);
                 }
                 self.check_access(hca, domain, (qpc::REMOTE_WRITE, mpt::REMOTE_WRITE), remote)?;

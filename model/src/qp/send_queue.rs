@@ -85,7 +85,7 @@ impl SendQueue {
             return Ok(None);
         }
         self.next = index.wrapping_add(1);
-        let mut wqe = vec![0; BLOCK];
+        let mut wqe = vec![0; BLOCK.min(self.ring.stride())];
         hca.read_slot(self.ring, index, 0, &mut wqe)?;
         let (size, stride) = (control::SIZE_16.get(&wqe) as usize * 16, self.ring.stride());
         require!((16..=stride).contains(&size), WQE_FORMAT in control::SIZE_16, "WQE {index:#x} has {size} bytes in a slot of {stride}");

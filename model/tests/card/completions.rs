@@ -60,7 +60,7 @@ fn an_overrun_ends_the_cq_and_its_qp() {
     let cq = host.cq(&[(cqc::LOG_SIZE, 2)]);
     let (mut qp, _) = host.connect(service::RC, &cq, &[], &[]);
     (0..3).for_each(|_| host.send(&mut qp, opcode::NOP, &[], &[]));
-    assert_eq!(host.told(event::CQ_ERROR), []);
+    assert!(host.told(event::CQ_ERROR).is_empty());
     host.send(&mut qp, opcode::NOP, &[], &[]);
     assert_eq!((host.told(event::CQ_ERROR), host.told(event::QP_FATAL)), (vec![cq.number], vec![qp.number]));
 }

@@ -74,7 +74,7 @@ impl Host {
     pub fn events(&self, kind: u8) -> Vec<Vec<u8>> {
         let ring = u64::from_be_bytes(self.read(self.tables + EQ_MTT, 8).try_into().unwrap()) - 1;
         let entries = (0..128).map(|index| self.read(ring + 32 * index, 32));
-        entries.filter(|entry| !eqe::OWNER.is_set(entry) && eqe::TYPE.get(entry) == kind.into()).collect()
+        entries.filter(|entry| !eqe::OWNER.is_set(entry) && eqe::TYPE.get(entry) == u64::from(kind)).collect()
     }
 
     /// The objects that events of this type named.
@@ -111,7 +111,7 @@ impl Host {
     /// Whether each waiting completion is a send's, and its syndrome or else 0.
     pub fn outcomes(&self, cq: &mut Queue) -> Vec<(bool, u8)> {
         let syndrome = |entry: &[u8]| {
-            (cqe::OPCODE.get(entry) == cqe_opcode::ERROR.into()).then(|| cqe::SYNDROME.get(entry))
+            (cqe::OPCODE.get(entry) == u64::from(cqe_opcode::ERROR)).then(|| cqe::SYNDROME.get(entry))
         };
         std::iter::from_fn(|| self.poll(cq))
             .map(|e| (cqe::IS_SEND.is_set(&e), syndrome(&e).unwrap_or(0) as u8))

@@ -1,0 +1,230 @@
+//! The trace format: JSON Lines, a header and then one record a line. `docs/traces.md` describes it.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use mlx4_model::layout::command::Command;
+use serde::{Deserialize, Serialize};
+
+const FORMAT: &str = "mlx4-trace";
+const VERSION: u32 = 1;
+/// Twice what the largest record takes.
+const MAX_LINE: u64 = 16 << 10;
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: String,
+    version: u32,
+    #[serde(default)]
+    source: String,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// Microseconds since the trace began.
+    pub us: u64,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    ConfigRead {
+        offset: usize,
+        len: usize,
+    },
+    ConfigWrite {
+        offset: usize,
+        data: Hex,
+    },
+    Reset {
+        kind: String,
+    },
+    Command {
+        name: String,
+        opcode: u16,
+        op_modifier: u8,
+        in_modifier: u32,
+        in_param: Hex,
+        mailbox: Hex,
+    },
+    Reply {
+        opcode: u16,
+        status: u8,
+        out_param: Hex,
+        mailbox: Hex,
+    },
+    Send {
+        qpn: u32,
+        service: u8,
+        wqe: Hex,
+    },
+    Receive {
+        qpn: u32,
+        srqn: Option<u32>,
+        wqe: Hex,
+    },
+    Violation {
+        rule: String,
+        object: String,
+        field: Option<String>,
+        detail: String,
+    },
+    /// An event that a later writer added.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Event {
+    pub fn command(opcode: u16, op_modifier: u8, in_modifier: u32, in_param: u64, mailbox: &[u8]) -> Event {
+        let name =
+            Command::by_opcode(opcode).map_or_else(|| format!("{opcode:#x}"), |command| command.name.into());
+        Event::Command {
+            name,
+            opcode,
+            op_modifier,
+            in_modifier,
+            in_param: in_param.into(),
+            mailbox: Hex::trimmed(mailbox),
+        }
+    }
+
+    pub fn reply(opcode: u16, status: u8, out_param: u64, mailbox: &[u8]) -> Event {
+        Event::Reply { opcode, status, out_param: out_param.into(), mailbox: Hex::trimmed(mailbox) }
+    }
+}
+
+/// Bytes in bus order. A 64-bit value is written so too, since many JSON readers would round it.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hex(#[serde(with = "hex")] pub Vec<u8>);
+
+impl Hex {
+    /// A mailbox without the zeroes at its end.
+    fn trimmed(bytes: &[u8]) -> Hex {
+        Hex(bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)].to_vec())
+    }
+
+    pub fn value(&self) -> u64 {
+        self.0.iter().fold(0, |value, &byte| value << 8 | u64::from(byte))
+    }
+}
+
+impl From<u64> for Hex {
+    fn from(value: u64) -> Hex {
+        Hex(value.to_be_bytes().to_vec())
+    }
+}
+
+/// Writes a trace. Each record reaches the kernel before the call returns.
+pub struct Writer {
+    /// Gone after a failed write: a trace with a hole would mislead.
+    file: Mutex<Option<File>>,
+    path: PathBuf,
+    start: Instant,
+    /// Whether each record must also reach the disk.
+    durable: bool,
+}
+
+impl Writer {
+    /// Starts a trace of what `source`, `driver` or `model`, does.
+    pub fn create(path: &Path, source: &str) -> Result<Writer> {
+        let header = Header { format: FORMAT.into(), version: VERSION, source: source.into() };
+        let file = File::create(path).and_then(|mut file| write_line(&mut file, &header).map(|()| file));
+        let file = file.with_context(|| format!("cannot write the trace {}", path.display()))?;
+        Ok(Writer {
+            file: Mutex::new(Some(file)),
+            path: path.to_owned(),
+            start: Instant::now(),
+            durable: false,
+        })
+    }
+
+    /// Makes the trace outlast a host that hangs.
+    pub fn durable(self) -> Writer {
+        Writer { durable: true, ..self }
+    }
+
+    pub fn write(&self, event: Event) {
+        let mut slot = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(file) = &mut *slot else { return };
+        // Only a record that comes before an action can be the last one.
+        let sync = self.durable && !matches!(event, Event::Reply { .. });
+        if let Err(error) = write_line(file, &Record { us: self.start.elapsed().as_micros() as u64, event }) {
+            log::warn!("the trace {} ends here: {error}", self.path.display());
+            *slot = None;
+        } else if sync {
+            // A pipe or a terminal cannot be synchronised, and need not be.
+            let _ = file.sync_data();
+        }
+    }
+
+    pub fn model_event(&self, event: &mlx4_model::Event<'_>) {
+        use mlx4_model::Event as Model;
+        self.write(match *event {
+            Model::Reset { kind } => Event::Reset { kind: kind.into() },
+            Model::Command { opcode, op_modifier, in_modifier, in_param, mailbox } => {
+                Event::command(opcode, op_modifier, in_modifier, in_param, mailbox)
+            }
+            Model::Reply { opcode, status, out_param, mailbox } => {
+                Event::reply(opcode, status, out_param, mailbox)
+            }
+            Model::Send { qpn, service, wqe } => Event::Send { qpn, service, wqe: Hex(wqe.into()) },
+            Model::Receive { qpn, srqn, wqe } => Event::Receive { qpn, srqn, wqe: Hex(wqe.into()) },
+            Model::Violation(violation) => Event::Violation {
+                rule: violation.rule.into(),
+                object: violation.object.clone(),
+                field: violation.field.clone(),
+                detail: violation.detail.clone(),
+            },
+            _ => return,
+        });
+    }
+}
+
+fn write_line(file: &mut File, value: &impl Serialize) -> std::io::Result<()> {
+    let mut line = serde_json::to_vec(value)?;
+    line.push(b'\n');
+    file.write_all(&line)
+}
+
+/// Calls `each` with every record of a trace. A last line that a crash cut short is left out.
+pub fn read(path: &Path, mut each: impl FnMut(Record) -> Result<()>) -> Result<()> {
+    let name = path.display();
+    let mut file = BufReader::new(File::open(path).with_context(|| format!("cannot open the trace {name}"))?);
+    let mut next_line = || -> Result<Vec<u8>> {
+        let mut line = Vec::new();
+        (&mut file)
+            .take(MAX_LINE)
+            .read_until(b'\n', &mut line)
+            .with_context(|| format!("cannot read {name}"))?;
+        ensure!(
+            (line.len() as u64) < MAX_LINE,
+            "{name} has a line of over {MAX_LINE} bytes, so it is not a trace"
+        );
+        Ok(line)
+    };
+    let header =
+        serde_json::from_slice::<Header>(&next_line()?).ok().filter(|header| header.format == FORMAT);
+    let version =
+        header.with_context(|| format!("{name} is not a trace; record one with --trace FILE"))?.version;
+    ensure!(
+        version == VERSION,
+        "{name} has version {version} of the format, and this mlx4ctl reads version {VERSION}"
+    );
+    for number in 2_u64.. {
+        let line = next_line()?;
+        match serde_json::from_slice(&line) {
+            Ok(record) => each(record)?,
+            Err(_) if !line.ends_with(b"\n") => break,
+            Err(error) => {
+                return Err(error).with_context(|| format!("line {number} of {name} is not a record"));
+            }
+        }
+    }
+    Ok(())
+}
