@@ -1,1 +1,130 @@
-//! A userspace driver for Mellanox ConnectX-3 cards.
+//! A userspace driver for Mellanox ConnectX-3 (mlx4) cards. It takes a PCI function through VFIO, boots
+//! the firmware and runs RDMA, with no kernel driver and no `unsafe` in your code.
+//!
+//! One whole XRC transfer, from a port to itself:
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use mlx4_vfio::{
+//!     Device, OwnedSrqConfig, QpAttributes, QueuePair, SendQueueConfig, SendRequest, XrcInitiator, XrcTarget,
+//! };
+//!
+//! # #[cfg(not(feature = "model"))] fn main() {}
+//! # #[cfg(feature = "model")]
+//! fn main() -> Result<(), Box<dyn std::error::Error>> {
+//!     // For a card, give its address: "0000:03:00.0".
+//!     let device = Device::open("model")?;
+//!     let lid = device.port(1)?.activate(1, Duration::from_secs(30))?.lid;
+//!     let pd = device.protection_domain()?;
+//!     let mut cq = device.completion_queue(32)?;
+//!
+//!     // The receiving side: any number of SRQs, and one target for each peer.
+//!     let domain = device.xrc_domain()?;
+//!     let mut srq = domain.owned_srq(&pd, &cq, OwnedSrqConfig::new(16, 4096))?;
+//!     let mut target = XrcTarget::new(&domain)?;
+//!
+//!     // The sending side. Two hosts would exchange these numbers over TCP.
+//!     let mut initiator = XrcInitiator::new(&pd, &cq, SendQueueConfig::new(16))?;
+//!     target.connect(&QpAttributes::to(lid, initiator.number()))?;
+//!     initiator.connect(&QpAttributes::to(lid, target.number()))?;
+//!     initiator.post(srq.number(), SendRequest::inline(0, b"hello").signaled(false))?;
+//!
+//!     let deadline = device.now() + Duration::from_secs(5);
+//!     let completion = loop {
+//!         match cq.poll()? {
+//!             Some(completion) => break completion,
+//!             None if device.now() < deadline => device.sleep(Duration::from_micros(10)),
+//!             None => return Err("no message came".into()),
+//!         }
+//!     };
+//!     completion.status()?;
+//!     assert_eq!(completion.srqn(), Some(srq.number()));
+//!
+//!     // The ticket lends the message where the card put it, and is spent to post the buffer again.
+//!     let ticket = completion.into_ticket().ok_or("not a receive")?;
+//!     assert_eq!(srq.payload(&ticket)?, b"hello");
+//!     srq.repost(ticket)?;
+//!     Ok(())
+//! }
+//! ```
+//!
+//! **Nothing here has yet run on silicon.** It runs on a strict software model of the card.
+//!
+//! # The objects
+//!
+//! | Object | Made by | Job |
+//! |---|---|---|
+//! | [`Device`] | [`Device::open`], [`OpenOptions`] | The running card |
+//! | [`Port`] | [`Device::port`] | Link state and LID |
+//! | [`Region`] | [`Region::new`], in a [`ProtectionDomain`] | Memory, as [`Source`]s and [`Destination`]s |
+//! | [`CompletionQueue`] | [`Device::completion_queue`] | Gives a [`Completion`] for each request |
+//! | [`Srq`], [`OwnedSrq`] | [`XrcDomain`], or their `new` | Receive buffers: yours, or the queue's own |
+//! | [`XrcInitiator`], [`XrcTarget`], [`RcQp`] | their `new` | The ends of connections: see [`QueuePair`] |
+//!
+//! # Ownership
+//!
+//! - Handles can be dropped in any order, on any thread. Memory is freed only when the card has confirmed
+//!   letting go of it.
+//! - Each queue is used through `&mut self`, and can be on another thread than its CQ. Posting and polling
+//!   take no lock.
+//! - A request does not keep its region alive. If the region has gone, the request fails and touches nothing.
+//! - A child process must not use or drop its parent's handles: it has none of their memory.
+
+#[macro_use]
+mod macros;
+
+// Each module imports only from those above it.
+mod stage;
+mod sync;
+pub mod trace;
+
+mod error;
+mod ids;
+
+mod platform;
+
+mod dma;
+
+mod cmd;
+
+mod icm;
+
+mod eq;
+
+mod hca;
+
+mod ledger;
+mod mr;
+mod port;
+
+mod srq;
+
+mod qp;
+
+mod xrc;
+
+mod cq;
+
+mod device;
+
+pub use cmd::{Capabilities, Features, FirmwareVersion};
+pub use cq::{Completion, CompletionQueue, CqConfig, Operation};
+pub use device::{CqeSize, Device, Identity, OpenOptions, Reset, Usage};
+pub use eq::{Event, QpFault};
+pub use error::{BadCompletion, BoundsError, Error, PostError, Result, Syndrome, WorkError};
+pub use icm::Profile;
+pub use ids::{Qpn, Srqn};
+pub use ledger::CqHandle;
+/// The card in software.
+#[cfg(feature = "model")]
+pub use mlx4_model as model;
+pub use mr::{Destination, ProtectionDomain, Region, Source};
+pub use platform::Locator;
+pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortInfo, PortState};
+pub use qp::{QpAttributes, QpState, QpStatus, QueuePair, RcBatch, RcQp, SendQueueConfig, SendRequest};
+pub use srq::{
+    ForeignTicket, OwnedSrq, OwnedSrqConfig, ReceiveBatch, RepostBatch, Srq, SrqConfig, SrqHandle, Ticket,
+};
+pub use stage::Stage;
+pub use xrc::{XrcBatch, XrcDomain, XrcInitiator, XrcTarget};

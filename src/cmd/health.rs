@@ -1,0 +1,24 @@
+//! The buffer in which crashing firmware leaves its last words.
+
+use crate::error::{Error, Result};
+use crate::platform::Bar;
+
+/// Cards report 16. The cap keeps a corrupt size from walking into registers that must not be read.
+const MAX_WORDS: u32 = 16;
+
+pub(crate) struct ErrorBuffer {
+    pub(super) bar: Bar,
+    pub(super) offset: u64,
+    pub(super) words: u32,
+}
+
+impl ErrorBuffer {
+    pub(super) fn check(&self) -> Result<()> {
+        let word = |index: u32| self.bar.read32(self.offset.saturating_add(u64::from(index) * 4));
+        match word(0) {
+            0 => Ok(()),
+            Bar::ALL_ONES => Err(Error::NotResponding),
+            _ => Err(Error::Fatal { words: (0..self.words.min(MAX_WORDS)).map(word).collect() }),
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Talking to the firmware: the command register, mailboxes, opcodes, statuses and capabilities.
+
+mod capabilities;
+mod channel;
+mod firmware;
+mod health;
+mod identity;
+pub(crate) mod opcode;
+mod status;
+
+pub use capabilities::{Capabilities, Features};
+pub(crate) use capabilities::{EntrySizes, Reserved};
+pub(crate) use channel::{Channel, Command, ready_for_first_command};
+pub(crate) use firmware::Firmware;
+pub(crate) use health::ErrorBuffer;
+pub use identity::FirmwareVersion;
+pub(crate) use identity::{FirmwareInfo, query_board_id};
+pub(crate) use status::{BAD_SIZE, OVER_LIMIT};

@@ -1,0 +1,62 @@
+//! The commands that the driver sends, under the names that Linux gives them.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Opcode {
+    pub(crate) code: u16,
+    pub(crate) name: &'static str,
+}
+
+macro_rules! opcodes {
+    ($($code:literal $constant:ident $(as $name:literal)?,)+) => {$(
+        pub(crate) const $constant: Opcode = Opcode { code: $code, name: [$($name,)? stringify!($constant)][0] };
+    )+};
+}
+
+opcodes! {
+    // The firmware and its memory.
+    0x004 QUERY_FW,
+    0xfff MAP_FA,
+    0xffe UNMAP_FA,
+    0xff6 RUN_FW,
+    0x034 MOD_STAT_CFG,
+    0xffd SET_ICM_SIZE,
+    0xffc MAP_ICM_AUX,
+    0xffb UNMAP_ICM_AUX,
+    0xffa MAP_ICM,
+    0xff9 UNMAP_ICM,
+    // The adapter.
+    0x003 QUERY_DEV_CAP,
+    0x006 QUERY_ADAPTER,
+    0x056 QUERY_FUNC,
+    0x007 INIT_HCA,
+    0x008 CLOSE_HCA,
+    0x031 NOP,
+    // Ports.
+    0x043 QUERY_PORT,
+    0x00c SET_PORT,
+    0x009 INIT_PORT,
+    0x00a CLOSE_PORT,
+    0x024 MAD_IFC,
+    // Objects, which software hands to hardware and takes back.
+    0x00d SW2HW_MPT,
+    0x00f HW2SW_MPT,
+    0x012 MAP_EQ,
+    0x013 SW2HW_EQ,
+    0x014 HW2SW_EQ,
+    0x016 SW2HW_CQ,
+    0x017 HW2SW_CQ,
+    0x035 SW2HW_SRQ,
+    0x036 HW2SW_SRQ,
+    // Queue pairs.
+    0x019 RST2INIT_QP,
+    0x02d INIT2INIT_QP,
+    0x01a INIT2RTR_QP,
+    0x01b RTR2RTS_QP,
+    0x01c RTS2RTS_QP,
+    0x01f RTS2SQD_QP,
+    0x038 SQD2SQD_QP,
+    0x020 SQD2RTS_QP,
+    0x01e TO_ERR_QP as "2ERR_QP",
+    0x021 TO_RST_QP as "2RST_QP",
+    0x022 QUERY_QP,
+}

@@ -1,0 +1,131 @@
+//! The consumer of a CQ.
+
+use std::sync::Arc;
+
+use super::clean::clean;
+use super::cqe::Flags;
+use super::routes::{Entry, Routes};
+use super::{Completion, CqConfig, context};
+use crate::dma::{EntryRing, Record, barrier};
+use crate::error::{BadCompletion, Result};
+use crate::hca::Hca;
+use crate::ids::MASK_24;
+use crate::ledger::{CqHandle, Inbox, Queue, distance};
+
+/// Where requests report their end. [`Device::completion_queue`](crate::Device::completion_queue) makes one.
+///
+/// Its queues can be used, created and dropped on other threads while it is polled.
+pub struct CompletionQueue {
+    ring: EntryRing,
+    /// The next entry to read.
+    index: u32,
+    record: Record,
+    routes: Routes,
+    handle: CqHandle,
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(hca: &Arc<Hca>, config: CqConfig) -> Result<Self> {
+        let (handle, ring, record) = context::create(hca, config)?;
+        Ok(Self { ring, index: 0, record, routes: Routes::new(handle.number()), handle })
+    }
+
+    /// Its number.
+    pub fn number(&self) -> u32 {
+        self.handle.number()
+    }
+
+    /// How many completions it holds.
+    pub fn capacity(&self) -> u32 {
+        self.ring.entries() - 1
+    }
+
+    /// A handle with which another thread can create queues on this CQ.
+    pub fn handle(&self) -> CqHandle {
+        self.handle.clone()
+    }
+
+    /// Takes the next completion, if there is one. Its request's slot can be posted again at once.
+    ///
+    /// It takes no lock, allocates nothing and makes no system call, unless a queue has just come or gone.
+    ///
+    /// # Errors
+    /// If the card's entry fits no request. Only that entry is skipped. A request that *failed* is not an
+    /// error here: see [`Completion::status`].
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
+        let mut owned = self.ring.owned(self.index);
+        if self.handle.0.needs_poller() {
+            owned = self.attend();
+        }
+        let Some(flags) = owned else { return Ok(None) };
+        let entry = Entry::read(self.ring.get(self.index), Flags(flags));
+        self.consume(1);
+        self.routes.complete(entry).map(Some)
+    }
+
+    /// Gives entries back to the card. This comes before their slots are freed, and not once a batch: a
+    /// slot that is posted and completes again must find the room that its queue has claimed.
+    #[inline(always)]
+    fn consume(&mut self, count: u32) {
+        let index = self.index.wrapping_add(count);
+        self.index = index;
+        // The card may overwrite an entry as soon as it sees the index pass it.
+        barrier::after_reads();
+        self.record.set(index & MASK_24);
+        barrier::after_writes();
+    }
+
+    /// Acts on the inbox, then looks at the next entry again while no further note can arrive.
+    #[cold]
+    #[inline(never)]
+    fn attend(&mut self) -> Option<u8> {
+        let shared = self.handle.0.clone();
+        shared.with_inbox(|inbox| {
+            while !inbox.notes.is_empty() {
+                self.apply_notes(inbox);
+                inbox.release_consumed(self.index, self.ring.entries());
+            }
+            self.ring.owned(self.index)
+        })
+    }
+
+    fn apply_notes(&mut self, inbox: &mut Inbox) {
+        let mut notes = std::mem::take(&mut inbox.notes);
+        // Cleaning finds a plain SRQ's entries through its QPs, which may have joined only just now.
+        for (queue, note) in
+            notes.extract_if(.., |queue, note| matches!(queue, Queue::Receiver(_)) && note.route.is_some())
+        {
+            self.routes.set(queue, note.route);
+        }
+
+        let (start, entries) = (self.index, self.ring.entries());
+        let reach =
+            |end: Option<u32>| end.map(|end| distance(start, end)).filter(|&n| n <= entries).unwrap_or(0);
+        let count = notes.values().map(|note| reach(note.discard_before)).max().unwrap_or(0);
+        let removed = clean(&mut self.ring, start, count, |position, cqe, flags| {
+            let note = self.routes.owner(cqe, flags).and_then(|queue| notes.get(&queue));
+            note.is_some_and(|note| position < reach(note.discard_before))
+        });
+        // The moved entries must have landed before the card may write where they were.
+        barrier::after_writes();
+        self.consume(removed);
+
+        notes.into_iter().for_each(|(queue, note)| self.routes.set(queue, note.route));
+        inbox.release_cleaned(start, start.wrapping_add(count));
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.handle.0.abandon();
+    }
+}
+
+impl AsRef<CqHandle> for CompletionQueue {
+    fn as_ref(&self) -> &CqHandle {
+        &self.handle
+    }
+}
+
+debug_by!(CompletionQueue: number, capacity);

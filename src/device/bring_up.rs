@@ -1,0 +1,125 @@
+//! From a PCI function to training links, in the order of Linux's `mlx4_load_one`.
+//!
+//! Each stage tells [`Firmware`] how to undo it, so a failure anywhere unwinds just as shutdown does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::init_hca::InitHca;
+use super::{CqeSize, Device, Identity, OpenOptions};
+use crate::cmd::opcode::{CLOSE_HCA, INIT_HCA, MAP_FA, MOD_STAT_CFG, RUN_FW, UNMAP_FA};
+use crate::cmd::{Capabilities, Command, Features, Firmware, FirmwareInfo, FirmwareVersion, query_board_id};
+use crate::eq::Events;
+use crate::error::{Error, Result};
+use crate::hca::{Hca, Pools, Uars};
+use crate::icm::{Icm, Layout};
+use crate::ids::MASK_24;
+use crate::platform::Platform;
+use crate::platform::pci::DEVICE_ID;
+use crate::port::{self, NodeInfo};
+use crate::stage::Stage;
+
+const UAR_BAR: u8 = 2;
+
+pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions) -> Result<Device> {
+    let start = platform.now();
+    options.reset.run(&mut *platform, &options.tracer).map_err(failed(Stage::Reset))?;
+    let platform = Arc::<dyn Platform>::from(platform);
+    let mut stages = Stages { platform: &*platform, last_end: start, times: Vec::new() };
+    let firmware = stages.run(Stage::Reset, || Firmware::new(platform.clone(), options.tracer.clone()))?;
+
+    let FirmwareInfo { version, pages, error_buffer } =
+        stages.run(Stage::QueryFirmware, || FirmwareInfo::query(&firmware, &*platform))?;
+
+    stages.run(Stage::RunFirmware, || {
+        firmware.lend_pages(Stage::RunFirmware, MAP_FA, UNMAP_FA, pages)?;
+        firmware.run(Command::new(RUN_FW, 0))?;
+        // Until firmware runs, the buffer may hold anything.
+        firmware.watch(error_buffer);
+        set_page_size(&firmware)
+    })?;
+
+    let (mut caps, layout, cqe_size) = stages.run(Stage::QueryCapabilities, || {
+        let caps = Capabilities::query(&firmware)?;
+        let (layout, cqe_size) = (Layout::plan(&options.profile, &caps)?, choose_cqe_size(options, &caps)?);
+        Ok((caps, layout, cqe_size))
+    })?;
+
+    let icm = stages.run(Stage::MapIcm, || Icm::map(&firmware, layout, &caps.reserved))?;
+
+    let (bar, uars) = stages.run(Stage::InitHca, || {
+        firmware.send(Command::new(INIT_HCA, 0), &InitHca::new(&icm.layout, &caps, cqe_size))?;
+        firmware.on_shutdown(Stage::InitHca, Command::new(CLOSE_HCA, 0));
+        caps.correct_after_init(&firmware)?;
+        let bar = platform.map_bar(UAR_BAR)?;
+        Ok((bar.clone(), Uars::new(bar, &caps)?))
+    })?;
+
+    let events =
+        stages.run(Stage::EventQueues, || Events::start(&firmware, &icm, &caps, &bar, options.interrupts))?;
+
+    let identity = stages.run(Stage::Ports, || {
+        (1..=caps.ports).try_for_each(|number| port::start(&firmware, number))?;
+        identify(&firmware, version)
+    })?;
+
+    let pools = Pools::new(&icm, &caps);
+    let hca = Hca { events, firmware, icm, caps, pools, uars, cqe_bytes: cqe_size as usize };
+    Ok(Device { hca: Arc::new(hca), identity, stages: stages.times })
+}
+
+struct Stages<'a> {
+    platform: &'a dyn Platform,
+    last_end: Duration,
+    times: Vec<(Stage, Duration)>,
+}
+
+impl Stages<'_> {
+    fn run<T>(&mut self, stage: Stage, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let outcome = work().map_err(failed(stage))?;
+        let end = self.platform.now();
+        let time = end.saturating_sub(std::mem::replace(&mut self.last_end, end));
+        log::info!("stage {stage} took {time:.1?}");
+        self.times.push((stage, time));
+        Ok(outcome)
+    }
+}
+
+fn failed(stage: Stage) -> impl FnOnce(Error) -> Error {
+    move |cause| Error::BringUp { stage, cause: Box::new(cause) }
+}
+
+/// Asks for the firmware's smallest pages. Linux carries on if this is refused.
+fn set_page_size(firmware: &Firmware) -> Result<()> {
+    const MODIFY_PAGE_SIZE: u8 = 1;
+    const SMALLEST: u8 = 0;
+    match firmware.send(Command::new(MOD_STAT_CFG, 0), &[0, 0, MODIFY_PAGE_SIZE, SMALLEST]) {
+        Err(error @ Error::Command { .. }) => log::warn!("{error}"),
+        outcome => outcome?,
+    }
+    Ok(())
+}
+
+fn choose_cqe_size(options: &OpenOptions, caps: &Capabilities) -> Result<CqeSize> {
+    match (options.cqe_size, caps.features.contains(Features::CQE_64)) {
+        (Some(CqeSize::Bytes64), false) => {
+            Err(Error::Unsupported("this card has only 32-byte CQ entries".into()))
+        }
+        (Some(size), _) => Ok(size),
+        (None, true) => Ok(CqeSize::Bytes64),
+        (None, false) => Ok(CqeSize::Bytes32),
+    }
+}
+
+fn identify(firmware: &Firmware, version: FirmwareVersion) -> Result<Identity> {
+    let node = NodeInfo::query(firmware)?;
+    Ok(Identity {
+        vendor_oui: node.vendor.get() & MASK_24,
+        device_id: u16::from_le_bytes(firmware.config().read(DEVICE_ID)?),
+        hardware_version: node.revision.get(),
+        firmware: version,
+        board_id: query_board_id(firmware)?,
+        node_guid: node.node_guid.get(),
+        system_image_guid: node.system_image_guid.get(),
+    })
+}

@@ -1,0 +1,182 @@
+//! The entry point: opening a card, creating what needs no other object, and closing it.
+
+mod bring_up;
+mod init_hca;
+mod options;
+mod reset;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use options::{CqeSize, OpenOptions};
+pub use reset::Reset;
+
+use crate::cmd::{Capabilities, FirmwareVersion};
+use crate::cq::{CompletionQueue, CqConfig};
+use crate::eq::Event;
+use crate::error::{Error, Result};
+use crate::hca::Hca;
+use crate::mr::ProtectionDomain;
+use crate::port::Port;
+use crate::stage::Stage;
+use crate::xrc::XrcDomain;
+
+/// Which card this is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Identity {
+    /// Its maker's IEEE number.
+    pub vendor_oui: u32,
+    /// Its PCI device id.
+    pub device_id: u16,
+    /// Its silicon's revision.
+    pub hardware_version: u32,
+    /// Its firmware's version.
+    pub firmware: FirmwareVersion,
+    /// Its product id, such as `MT_1090111019`.
+    pub board_id: String,
+    /// Its GUID.
+    pub node_guid: u64,
+    /// The GUID of the system that it is part of.
+    pub system_image_guid: u64,
+}
+
+/// What a device holds at one moment. An object counts until its number can be used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Memory that is mapped for the card, and counts against the locked-memory limit.
+    pub pinned_bytes: u64,
+    /// The part of that which is in use, with the firmware's and the context tables'.
+    pub dma_bytes: u64,
+    /// Queue pairs.
+    pub qps: u32,
+    /// Shared receive queues.
+    pub srqs: u32,
+    /// Completion queues.
+    pub cqs: u32,
+    /// Memory regions.
+    pub regions: u32,
+}
+
+/// A running card.
+///
+/// Every handle made from it keeps the card running, so they can be dropped in any order. The last one
+/// shuts the card down. [`Device::close`] does the same, and reports how it went.
+pub struct Device {
+    hca: Arc<Hca>,
+    identity: Identity,
+    stages: Vec<(Stage, Duration)>,
+}
+
+impl Device {
+    /// Resets and boots the card that `name` gives as a [`Locator`](crate::Locator), with the default
+    /// [`OpenOptions`].
+    ///
+    /// # Errors
+    /// [`Error::BadLocator`], and those of [`OpenOptions::open`].
+    pub fn open(name: &str) -> Result<Self> {
+        OpenOptions::new().open(&name.parse()?)
+    }
+
+    /// Which card this is.
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// What it can do at most.
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.hca.caps
+    }
+
+    /// How long each stage of bring-up took.
+    pub fn stages(&self) -> &[(Stage, Duration)] {
+        &self.stages
+    }
+
+    /// What it holds now.
+    pub fn usage(&self) -> Usage {
+        let (dma, pools) = (&self.hca.firmware.dma, &self.hca.pools);
+        Usage {
+            pinned_bytes: dma.pinned_bytes(),
+            dma_bytes: dma.bytes_in_use(),
+            qps: pools.qps.in_use(),
+            srqs: pools.srqs.in_use(),
+            cqs: pools.cqs.in_use(),
+            regions: pools.mpts.in_use(),
+        }
+    }
+
+    /// One of its ports, which count from 1.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`] if there is no such port.
+    pub fn port(&self, number: u8) -> Result<Port> {
+        Port::new(&self.hca, number)
+    }
+
+    /// Creates a protection domain.
+    ///
+    /// # Errors
+    /// [`Error::Exhausted`].
+    pub fn protection_domain(&self) -> Result<ProtectionDomain> {
+        ProtectionDomain::new(&self.hca)
+    }
+
+    /// Creates a CQ, from its capacity or a [`CqConfig`].
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`] for a capacity beyond the card's limit, [`Error::Exhausted`], or a failed command.
+    pub fn completion_queue(&self, config: impl Into<CqConfig>) -> Result<CompletionQueue> {
+        CompletionQueue::new(&self.hca, config.into())
+    }
+
+    /// Creates an XRC domain.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] if the card has no XRC, and those of [`Device::completion_queue`].
+    pub fn xrc_domain(&self) -> Result<XrcDomain> {
+        XrcDomain::new(&self.hca, self.completion_queue(1)?.handle())
+    }
+
+    /// Takes the oldest event, if there is one. Up to 4096 wait.
+    pub fn next_event(&self) -> Option<Event> {
+        self.hca.events.next()
+    }
+
+    /// Looks whether the firmware is alive. Polling a CQ does not, so call this when completions stop coming.
+    ///
+    /// # Errors
+    /// [`Error::Fatal`] or [`Error::NotResponding`].
+    pub fn check_health(&self) -> Result<()> {
+        self.hca.firmware.check_health()
+    }
+
+    /// The device's clock, which has an arbitrary start. It is real time, unless a model runs on a virtual clock.
+    pub fn now(&self) -> Duration {
+        self.hca.firmware.platform.now()
+    }
+
+    /// Lets `time` pass on the device's clock. A model on a virtual clock works only during this.
+    pub fn sleep(&self, time: Duration) {
+        self.hca.firmware.platform.sleep(time);
+    }
+
+    /// Shuts the card down and frees its memory.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if other handles exist; the card then shuts down when the last one is dropped.
+    /// [`Error::Shutdown`] if the card failed a command now, or would not let go of an object earlier.
+    pub fn close(self) -> Result<()> {
+        let mut hca = Arc::into_inner(self.hca).ok_or_else(|| {
+            Error::Invalid(
+                "the device still has ports, domains, regions or queues; it closes with the last of them"
+                    .into(),
+            )
+        })?;
+        hca.events.stop();
+        hca.firmware.shut_down()
+    }
+}
+
+debug_by!(Device: identity, usage);

@@ -1,0 +1,74 @@
+//! The choices that are made when a device is opened.
+
+use super::{Device, Reset, bring_up};
+use crate::error::Result;
+use crate::icm::Profile;
+use crate::platform::Locator;
+use crate::trace::{Event, Tracer};
+
+/// The size of every CQ entry of a device. Both sizes hold the same 32 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CqeSize {
+    /// Two entries share a cache line.
+    Bytes32 = 32,
+    /// The card writes whole cache lines, which is faster for it. A ConnectX-2 cannot.
+    Bytes64 = 64,
+}
+
+/// How to open a device.
+#[derive(Clone, Debug)]
+pub struct OpenOptions {
+    pub(super) profile: Profile,
+    pub(super) reset: Reset,
+    pub(super) cqe_size: Option<CqeSize>,
+    pub(super) interrupts: bool,
+    pub(super) tracer: Tracer,
+}
+
+impl Default for OpenOptions {
+    fn default() -> Self {
+        Self {
+            profile: Profile::default(),
+            reset: Reset::default(),
+            cqe_size: None,
+            interrupts: true,
+            tracer: Tracer::default(),
+        }
+    }
+}
+
+impl OpenOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// Sets how many objects can exist at once.
+        profile: Profile,
+        /// Sets how the card is reset.
+        reset: Reset,
+        /// Sets the size of CQ entries. The default is the largest that the card has.
+        cqe_size: CqeSize,
+        /// Sets whether the card interrupts, by MSI-X. The default is yes; otherwise events are looked for
+        /// ten times a second.
+        interrupts: bool,
+    }
+
+    /// Has `observer` told of every reset, configuration access and firmware command. It runs while the
+    /// command register is held, so it must not use the device.
+    #[must_use]
+    pub fn trace(self, observer: impl Fn(&Event<'_>) + Send + Sync + 'static) -> Self {
+        Self { tracer: Tracer::new(observer), ..self }
+    }
+
+    /// Takes the card, resets it and boots it. Its ports have no link yet: see [`Port`](crate::Port).
+    ///
+    /// # Errors
+    /// [`Host`](crate::Error::Host) if the card cannot be taken, and [`BringUp`](crate::Error::BringUp) if a
+    /// stage fails. Either way the card is left stopped, and no memory stays pinned.
+    pub fn open(&self, locator: &Locator) -> Result<Device> {
+        bring_up::run(locator.open()?, self)
+    }
+}

@@ -1,0 +1,202 @@
+//! Allocation of DMA memory.
+//!
+//! VFIO allows 65535 mappings and each costs a system call, so small buffers are carved from arenas of
+//! one huge page. Large ones get a mapping of their own.
+
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use super::{Buddy, PAGE};
+use crate::error::{Error, Result};
+use crate::platform::{HUGE_PAGE, HostMemory, Platform};
+use crate::sync::lock;
+
+const ARENA_ORDER: u32 = HUGE_PAGE.ilog2();
+/// No two buffers share a cache line, so no two threads fight over one.
+const SMALLEST_BLOCK: usize = 64;
+const LARGEST_BLOCK: usize = HUGE_PAGE / 4;
+/// Mappings are multiples of this, the largest page that a host may use.
+const MAPPING_UNIT: usize = 64 << 10;
+/// Bus addresses are kept below 2^57, the most that an IOMMU translates.
+const IOVA_ORDER: u32 = 57;
+
+/// The bus address space of one card.
+struct Space {
+    platform: Arc<dyn Platform>,
+    iovas: Mutex<Buddy>,
+    pinned: AtomicU64,
+}
+
+/// Host memory that the card reaches at `iova`, until this is dropped.
+struct Mapping {
+    space: Arc<Space>,
+    memory: Arc<HostMemory>,
+    iova: u64,
+}
+
+impl Mapping {
+    fn new(space: &Arc<Space>, len: usize) -> Result<Arc<Self>> {
+        let memory = Arc::new(space.platform.allocate(len)?);
+        let order = Buddy::order(len as u64);
+        let exhausted =
+            Error::Exhausted { what: "bus addresses", fix: "drop large regions, or use smaller ones" };
+        let iova = lock(&space.iovas).allocate(order).ok_or(exhausted)?;
+        space.platform.map_dma(iova, &memory).inspect_err(|_| lock(&space.iovas).free(iova, order))?;
+        space.pinned.fetch_add(len as u64, Relaxed);
+        Ok(Arc::new(Self { space: space.clone(), memory, iova }))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let len = self.memory.len();
+        match self.space.platform.unmap_dma(self.iova, len) {
+            Ok(()) => {
+                lock(&self.space.iovas).free(self.iova, Buddy::order(len as u64));
+                self.space.pinned.fetch_sub(len as u64, Relaxed);
+            }
+            Err(error) => log::error!("{error}; that range stays out of use"),
+        }
+    }
+}
+
+struct Arenas {
+    /// Free blocks of all arenas, by bus address.
+    blocks: Buddy,
+    by_iova: BTreeMap<u64, Arc<Mapping>>,
+}
+
+/// One card's allocator.
+pub(crate) struct Dma {
+    space: Arc<Space>,
+    arenas: Mutex<Arenas>,
+    in_use: AtomicU64,
+}
+
+impl Dma {
+    pub(crate) fn new(platform: Arc<dyn Platform>) -> Result<Arc<Self>> {
+        let mut iovas = Buddy::new(IOVA_ORDER);
+        for range in platform.iova_ranges()? {
+            // Nothing lies near zero, so an address that was never filled in faults.
+            let start = (*range.start()).max(HUGE_PAGE as u64);
+            iovas.add(start..range.end().saturating_add(1).min(1 << IOVA_ORDER));
+        }
+        Ok(Arc::new(Self {
+            space: Arc::new(Space { platform, iovas: Mutex::new(iovas), pinned: AtomicU64::new(0) }),
+            arenas: Mutex::new(Arenas { blocks: Buddy::new(ARENA_ORDER), by_iova: BTreeMap::new() }),
+            in_use: AtomicU64::new(0),
+        }))
+    }
+
+    /// Zeroed memory. Its bus address is a multiple of `len` rounded up to a power of two.
+    pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Arc<DmaBuf>> {
+        let (mapping, offset) = if len <= LARGEST_BLOCK {
+            self.carve(block_order(len))?
+        } else {
+            let unit = if len < HUGE_PAGE { MAPPING_UNIT } else { HUGE_PAGE };
+            (Mapping::new(&self.space, len.checked_next_multiple_of(unit).unwrap_or(usize::MAX))?, 0)
+        };
+        self.in_use.fetch_add(len as u64, Relaxed);
+        let buffer = DmaBuf { dma: self.clone(), mapping, offset, len };
+        if len <= LARGEST_BLOCK {
+            buffer.fill(0);
+        }
+        Ok(Arc::new(buffer))
+    }
+
+    /// Zeroed whole pages, which is what translation entries describe.
+    pub(crate) fn allocate_pages(self: &Arc<Self>, len: usize) -> Result<Arc<DmaBuf>> {
+        self.allocate(len.checked_next_multiple_of(PAGE).unwrap_or(usize::MAX))
+    }
+
+    fn carve(&self, order: u32) -> Result<(Arc<Mapping>, usize)> {
+        let mut arenas = lock(&self.arenas);
+        loop {
+            if let Some(iova) = arenas.blocks.allocate(order) {
+                let offset = iova % HUGE_PAGE as u64;
+                return Ok((arenas.by_iova[&(iova - offset)].clone(), offset as usize));
+            }
+            let arena = Mapping::new(&self.space, HUGE_PAGE)?;
+            arenas.blocks.free(arena.iova, ARENA_ORDER);
+            arenas.by_iova.insert(arena.iova, arena);
+        }
+    }
+
+    pub(crate) fn pinned_bytes(&self) -> u64 {
+        self.space.pinned.load(Relaxed)
+    }
+
+    pub(crate) fn bytes_in_use(&self) -> u64 {
+        self.in_use.load(Relaxed)
+    }
+}
+
+fn block_order(len: usize) -> u32 {
+    Buddy::order(len.max(SMALLEST_BLOCK) as u64)
+}
+
+/// A piece of DMA memory, contiguous on both sides. Whoever gives its address to the card keeps it
+/// alive until the card has let go.
+pub(crate) struct DmaBuf {
+    dma: Arc<Dma>,
+    mapping: Arc<Mapping>,
+    offset: usize,
+    len: usize,
+}
+
+impl DmaBuf {
+    pub(crate) fn iova(&self) -> u64 {
+        self.mapping.iova + self.offset as u64
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Where `len` bytes at `offset` lie in the mapping. Callers check what comes from outside the driver.
+    #[inline]
+    fn locate(&self, offset: usize, len: usize) -> usize {
+        assert!(offset <= self.len && len <= self.len - offset, "DMA access out of bounds");
+        self.offset + offset
+    }
+
+    /// The address of `len` bytes at `offset`, valid for as long as `self` lives.
+    #[inline]
+    pub(crate) fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
+        self.mapping.memory.at(self.locate(offset, len), len)
+    }
+
+    #[inline]
+    pub(crate) fn read(&self, offset: usize, into: &mut [u8]) {
+        self.mapping.memory.read(self.locate(offset, into.len()), into);
+    }
+
+    #[inline]
+    pub(crate) fn write(&self, offset: usize, from: &[u8]) {
+        self.mapping.memory.write(self.locate(offset, from.len()), from);
+    }
+
+    pub(crate) fn fill(&self, byte: u8) {
+        let page = [byte; PAGE];
+        for offset in (0..self.len).step_by(PAGE) {
+            self.write(offset, &page[..PAGE.min(self.len - offset)]);
+        }
+    }
+}
+
+impl Drop for DmaBuf {
+    fn drop(&mut self) {
+        self.dma.in_use.fetch_sub(self.len as u64, Relaxed);
+        if self.len <= LARGEST_BLOCK {
+            let mut arenas = lock(&self.dma.arenas);
+            arenas.blocks.free(self.iova(), block_order(self.len));
+            // One empty arena is kept, so that a queue that comes and goes costs no system call.
+            if let Some(surplus) = arenas.blocks.take_surplus() {
+                arenas.by_iova.remove(&surplus);
+            }
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Ordering between the CPU and the card.
+//!
+//! On x86-64, loads from write-back memory stay in order and so do stores, so only the compiler needs
+//! telling. On aarch64 the card is outside the inner-shareable domain that Rust's fences order.
+#![cfg_attr(target_arch = "aarch64", allow(unsafe_code))]
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+compile_error!("DMA barriers and copies exist only for x86-64 and aarch64");
+
+/// Earlier loads finish before any later load or store.
+#[inline(always)]
+pub(crate) fn after_reads() {
+    #[cfg(target_arch = "x86_64")]
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::AcqRel);
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier has no operands, and no effect but order.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
+}
+
+/// The card sees earlier stores before any later store.
+#[inline(always)]
+pub(crate) fn after_writes() {
+    #[cfg(target_arch = "x86_64")]
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::AcqRel);
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier has no operands, and no effect but order.
+    unsafe {
+        std::arch::asm!("dmb oshst", options(nostack, preserves_flags));
+    }
+}

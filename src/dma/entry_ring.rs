@@ -1,0 +1,94 @@
+//! A ring that the card fills and software reads in place: a CQ or an EQ.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+
+use zerocopy::{FromBytes, Immutable, Unaligned};
+
+use super::{DmaBuf, barrier};
+
+/// The part of an entry that has meaning. In a 64-byte entry it is the second half.
+pub(crate) const ENTRY_BYTES: usize = 32;
+/// In an entry's last byte. It is clear on the card's first lap, and flips on each one after.
+const OWNER_BIT: u8 = 0x80;
+/// What firmware itself fills a new ring with. A zeroed ring would look full of valid entries.
+const FILLER: u8 = 0xcc;
+const LAST: usize = ENTRY_BYTES - 1;
+
+/// Indices run freely: their low bits choose the entry, and the next bit is the lap.
+#[derive(Clone)]
+pub(crate) struct EntryRing {
+    /// The meaningful part of entry 0.
+    first: NonNull<u8>,
+    entries: u32,
+    stride: u32,
+    buffer: Arc<DmaBuf>,
+}
+
+// SAFETY: `buffer` keeps the pointer valid. Only the owner byte is read by more than one thread, atomically.
+unsafe impl Send for EntryRing {}
+// SAFETY: as above.
+unsafe impl Sync for EntryRing {}
+
+impl EntryRing {
+    /// `entries` is a power of two, and `stride` 32 or 64.
+    pub(crate) fn new(buffer: Arc<DmaBuf>, entries: u32, stride: usize) -> Self {
+        assert!(entries.is_power_of_two() && stride >= ENTRY_BYTES);
+        buffer.fill(FILLER);
+        let skip = stride - ENTRY_BYTES;
+        let first = buffer.at(skip, entries as usize * stride - skip);
+        Self { first, entries, stride: stride as u32, buffer }
+    }
+
+    #[inline(always)]
+    pub(crate) fn entries(&self) -> u32 {
+        self.entries
+    }
+
+    pub(crate) fn buffer(&self) -> &Arc<DmaBuf> {
+        &self.buffer
+    }
+
+    #[inline(always)]
+    fn entry(&self, index: u32) -> NonNull<u8> {
+        // SAFETY: the masked index is that of an entry, and `new` checked that all are in the buffer.
+        unsafe { self.first.add((index & (self.entries - 1)) as usize * self.stride as usize) }
+    }
+
+    #[inline(always)]
+    fn last_byte(&self, index: u32) -> &AtomicU8 {
+        // SAFETY: the byte is in the buffer, and software writes it only through this atomic.
+        unsafe { self.entry(index).add(LAST).cast().as_ref() }
+    }
+
+    /// The entry's last byte without the owner bit, if the card has written the entry.
+    #[inline(always)]
+    pub(crate) fn owned(&self, index: u32) -> Option<u8> {
+        let lap = if index & self.entries == 0 { 0 } else { OWNER_BIT };
+        let last = self.last_byte(index).load(Relaxed) ^ lap;
+        // The rest of the entry, read earlier than this, could be the previous lap's.
+        barrier::after_reads();
+        (last & OWNER_BIT == 0).then_some(last)
+    }
+
+    /// Borrows an entry where the card wrote it. For the ring's one consumer, once [`EntryRing::owned`]
+    /// has passed the index; the borrow must end before the card is told that the entry is free.
+    #[inline(always)]
+    pub(crate) fn get<T: FromBytes + Immutable + Unaligned>(&self, index: u32) -> &T {
+        const { assert!(size_of::<T>() <= LAST) };
+        // SAFETY: any bytes are a valid `T` at any address. The card does not write an entry that it has
+        // handed over, since overrun is never ignored, and `T` stops short of the byte that threads share.
+        unsafe { self.entry(index).cast().as_ref() }
+    }
+
+    /// Copies one owned entry over another. The owner bit belongs to the position, so it stays.
+    pub(crate) fn move_entry(&mut self, from: u32, to: u32) {
+        let last =
+            self.last_byte(from).load(Relaxed) & !OWNER_BIT | self.last_byte(to).load(Relaxed) & OWNER_BIT;
+        // SAFETY: both are in the buffer, and `&mut self` shows that the consumer has borrowed neither.
+        unsafe { self.entry(from).copy_to(self.entry(to), LAST) };
+        self.last_byte(to).store(last, Relaxed);
+    }
+}

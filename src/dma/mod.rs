@@ -1,0 +1,17 @@
+//! Memory that the card can reach: bus addresses, arenas, rings and barriers.
+
+mod arena;
+pub(crate) mod barrier;
+mod buddy;
+mod entry_ring;
+mod view;
+mod work_ring;
+
+pub(crate) use arena::{Dma, DmaBuf};
+pub(crate) use buddy::Buddy;
+pub(crate) use entry_ring::{ENTRY_BYTES, EntryRing};
+pub(crate) use view::Record;
+pub(crate) use work_ring::{Slot, WorkRing};
+
+/// The card's page, whatever the host's is.
+pub(crate) const PAGE: usize = 4096;

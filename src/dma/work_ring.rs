@@ -1,0 +1,95 @@
+//! A ring that software fills and the card reads: a send queue or a receive queue.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use zerocopy::{Immutable, IntoBytes};
+
+use super::{DmaBuf, barrier};
+
+/// Slots are at least `MIN` bytes, so the bounds check of an access below that compiles to nothing.
+pub(crate) struct WorkRing<const MIN: usize> {
+    first: NonNull<u8>,
+    mask: u32,
+    stride: u32,
+    _buffer: Arc<DmaBuf>,
+}
+
+// SAFETY: the buffer keeps the pointer valid, and every access needs `&mut self`.
+unsafe impl<const MIN: usize> Send for WorkRing<MIN> {}
+// SAFETY: as above.
+unsafe impl<const MIN: usize> Sync for WorkRing<MIN> {}
+
+impl<const MIN: usize> WorkRing<MIN> {
+    /// Lays `slots` slots of `stride` bytes, both powers of two, over `buffer` from `offset` on.
+    pub(crate) fn new(buffer: Arc<DmaBuf>, offset: usize, slots: u32, stride: usize) -> Self {
+        assert!(
+            slots.is_power_of_two()
+                && stride.is_power_of_two()
+                && stride >= MIN
+                && offset.is_multiple_of(stride)
+        );
+        let first = buffer.at(offset, slots as usize * stride);
+        Self { first, mask: slots - 1, stride: stride as u32, _buffer: buffer }
+    }
+
+    #[inline(always)]
+    pub(crate) fn slots(&self) -> u32 {
+        self.mask + 1
+    }
+
+    #[inline(always)]
+    pub(crate) fn stride(&self) -> usize {
+        self.stride as usize
+    }
+
+    /// The slot that the low bits of `index` choose.
+    #[inline(always)]
+    pub(crate) fn slot(&mut self, index: u32) -> Slot<'_, MIN> {
+        // SAFETY: the masked index is that of a slot, and `new` checked that all are in the buffer.
+        let start = unsafe { self.first.add((index & self.mask) as usize * self.stride()) };
+        Slot { start, len: self.stride(), _ring: PhantomData }
+    }
+}
+
+/// One work request's bytes. An access outside them is a bug in the driver, and panics.
+pub(crate) struct Slot<'a, const MIN: usize> {
+    start: NonNull<u8>,
+    len: usize,
+    _ring: PhantomData<&'a mut ()>,
+}
+
+impl<const MIN: usize> Slot<'_, MIN> {
+    #[inline(always)]
+    fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
+        let end = offset.saturating_add(len);
+        assert!(end <= MIN || end <= self.len, "work request out of bounds");
+        // SAFETY: the offset is within the slot.
+        unsafe { self.start.add(offset) }
+    }
+
+    /// Writes bytes that the card does not yet take as valid, in any order and width.
+    #[inline(always)]
+    pub(crate) fn put<T: IntoBytes + Immutable + ?Sized>(&mut self, offset: usize, value: &T) {
+        let bytes = value.as_bytes();
+        // SAFETY: `at` checked the range. No reference into a work ring exists, so `bytes` lies elsewhere.
+        unsafe { self.at(offset, bytes.len()).as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Writes the big-endian word that makes earlier writes valid: after them, and in one store.
+    #[inline(always)]
+    pub(crate) fn commit(&mut self, offset: usize, word: u32) {
+        assert!(offset.is_multiple_of(4));
+        barrier::after_writes();
+        // SAFETY: `at` checked the range, and slots are aligned to their size.
+        unsafe { self.at(offset, 4).cast::<u32>().write_volatile(word.to_be()) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn byte(&self, offset: usize) -> u8 {
+        // SAFETY: `at` checked the range, and the card never writes a work ring.
+        unsafe { self.at(offset, 1).read() }
+    }
+}

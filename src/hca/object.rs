@@ -1,0 +1,117 @@
+//! The rule behind every handle: nothing is freed until the card has confirmed letting go of it.
+//!
+//! An object holds its number, its memory and the objects that its context names. So handles can be
+//! dropped in any order, and the card still sees children go before their parents.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use zerocopy::{Immutable, IntoBytes};
+
+use super::Hca;
+use crate::cmd::Command;
+use crate::error::{Error, Result};
+use crate::icm::Number;
+
+/// Something that another object's context can name.
+pub(crate) trait Parent: Send + Sync {
+    fn object(&self) -> &Object;
+}
+
+pub(crate) struct Object {
+    value: u32,
+    number: Option<Number>,
+    loans: Vec<Box<dyn Any + Send + Sync>>,
+    parents: Vec<Arc<dyn Parent>>,
+    /// What takes the object back, while the card owns it.
+    closing: Option<Command>,
+    /// The card would not let go of this object, or of one that names it.
+    stuck: AtomicBool,
+    pub(crate) hca: Arc<Hca>,
+}
+
+impl Object {
+    pub(crate) fn new(hca: &Arc<Hca>, number: Number) -> Self {
+        let (loans, parents, stuck) = Default::default();
+        Self {
+            value: number.get(),
+            number: Some(number),
+            loans,
+            parents,
+            closing: None,
+            stuck,
+            hca: hca.clone(),
+        }
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        self.value
+    }
+
+    /// Keeps memory that the context points at.
+    pub(crate) fn hold(&mut self, loan: impl Any + Send + Sync) {
+        self.loans.push(Box::new(loan));
+    }
+
+    /// Keeps an object that the context names, and gives its number.
+    pub(crate) fn depend_on(&mut self, parent: &Arc<impl Parent + 'static>) -> Result<u32> {
+        if !Arc::ptr_eq(&self.hca, &parent.object().hca) {
+            return Err(Error::Invalid("objects of two different devices cannot be used together".into()));
+        }
+        self.parents.push(parent.clone());
+        Ok(parent.object().value)
+    }
+
+    /// Gives the object to the card.
+    pub(crate) fn hand_over(
+        &mut self,
+        opening: Command,
+        context: &(impl IntoBytes + Immutable),
+        closing: Command,
+    ) -> Result<()> {
+        let outcome = self.hca.firmware.send(opening, context);
+        // Only a refusal proves that the card has not taken it.
+        if !matches!(outcome, Err(Error::Command { .. })) {
+            self.closing = Some(closing);
+        }
+        outcome
+    }
+
+    /// Takes the object back, so that it can be handed over again.
+    pub(crate) fn take_back(&mut self) -> Result<()> {
+        if let Some(closing) = self.closing {
+            self.hca.firmware.run(closing)?;
+            self.closing = None;
+        }
+        Ok(())
+    }
+
+    /// Ends the object's life, and gives its number to a caller that must delay the number's reuse.
+    /// If the card does not let go, number and memory stay out of use until it has been reset.
+    pub(crate) fn close(&mut self) -> Option<Number> {
+        let number = self.number.take()?;
+        if !self.stuck.load(Relaxed) {
+            let Err(error) = self.take_back() else { return Some(number) };
+            let level =
+                if matches!(error, Error::Command { .. }) { log::Level::Error } else { log::Level::Debug };
+            log::log!(level, "{error}; the object's number and memory stay out of use");
+            self.hca.firmware.spoil(error);
+        }
+        self.parents.iter().for_each(|parent| parent.object().stuck.store(true, Relaxed));
+        self.hca.firmware.keep((number, std::mem::take(&mut self.loans)));
+        None
+    }
+}
+
+impl Parent for Object {
+    fn object(&self) -> &Object {
+        self
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,49 @@
+//! User access regions (UARs): the pages of BAR2 that hold the doorbells.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use crate::cmd::Capabilities;
+use crate::dma::PAGE;
+use crate::error::{Error, Result};
+use crate::platform::{Bar, Doorbell};
+
+/// These pages hold EQ doorbells, though the card reports only a few of them as reserved.
+const EQ_PAGES: u32 = 128;
+const SEND_DOORBELL: u64 = 0x14;
+
+pub(crate) struct Uars {
+    bar: Bar,
+    pages: Range<u32>,
+    dealt: AtomicU32,
+}
+
+impl Uars {
+    pub(crate) fn new(bar: Bar, caps: &Capabilities) -> Result<Self> {
+        let pages = EQ_PAGES.max(caps.reserved.uars)..caps.uars;
+        if pages.is_empty() || u64::from(caps.uars) * PAGE as u64 > bar.len() {
+            let (count, bytes) = (caps.uars, bar.len());
+            return Err(Error::Unsupported(format!(
+                "the card has {count} UAR pages in a BAR of {bytes} bytes; check LOG_BAR_SIZE with mstconfig"
+            )));
+        }
+        Ok(Self { bar, pages, dealt: AtomicU32::new(0) })
+    }
+
+    /// Pages are dealt in turn, and shared once all are taken: a doorbell is one store, so sharing is safe.
+    pub(crate) fn next(&self) -> Uar {
+        let index = self.pages.start + self.dealt.fetch_add(1, Relaxed) % self.pages.len() as u32;
+        Uar { bar: self.bar.clone(), index }
+    }
+}
+
+pub(crate) struct Uar {
+    bar: Bar,
+    pub(crate) index: u32,
+}
+
+impl Uar {
+    pub(crate) fn send_doorbell(&self) -> Result<Doorbell> {
+        self.bar.doorbell(u64::from(self.index) * PAGE as u64 + SEND_DOORBELL)
+    }
+}

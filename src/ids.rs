@@ -1,0 +1,61 @@
+//! The 24-bit numbers by which peers address queues.
+
+use std::fmt;
+
+use crate::error::{Error, check_range};
+
+/// Queue numbers, packet sequence numbers and ring indices are all this wide.
+pub(crate) const MASK_24: u32 = 0xff_ffff;
+
+macro_rules! queue_number {
+    ($(#[doc = $doc:literal])+ $name:ident, $what:literal) => {
+        $(#[doc = $doc])+
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(u32);
+
+        impl $name {
+            /// Checks a number that came from a peer.
+            ///
+            /// # Errors
+            /// [`Error::OutOfRange`] if it needs more than 24 bits.
+            #[inline]
+            pub fn new(number: u32) -> Result<Self, Error> {
+                check_range($what, number, 0..=MASK_24).map(Self)
+            }
+
+            /// The number.
+            #[inline(always)]
+            pub fn get(self) -> u32 {
+                self.0
+            }
+
+            /// Takes the number from a word of the card's, whose top byte holds other things.
+            #[inline(always)]
+            pub(crate) fn from_word(word: u32) -> Self {
+                Self(word & MASK_24)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{:#08x}", self.0)
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{}({self})", stringify!($name))
+            }
+        }
+    };
+}
+
+queue_number! {
+    /// The number of a queue pair.
+    Qpn, "a QP number"
+}
+
+queue_number! {
+    /// The number of a shared receive queue. Every XRC send names one.
+    Srqn, "an SRQ number"
+}

@@ -1,0 +1,88 @@
+//! Changes to a CQ's queues that its poller has yet to act on.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::{Returner, SendLedger};
+use crate::icm::Number;
+use crate::ids::{MASK_24, Qpn, Srqn};
+
+/// How far ring index `to` is ahead of `from`. The card is told only 24 bits, and no ring is that large.
+pub(crate) fn distance(from: u32, to: u32) -> u32 {
+    to.wrapping_sub(from) & MASK_24
+}
+
+/// Whose a CQ entry is. The kinds have separate number spaces, and no number means "none".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Queue {
+    XrcSrq(Srqn),
+    PlainSrq(Srqn),
+    Sender(Qpn),
+    /// A QP that receives from a plain SRQ.
+    Receiver(Qpn),
+}
+
+/// Where the poller takes a queue's entries.
+pub(crate) enum Route {
+    Receives(Returner),
+    Sends(Arc<SendLedger>),
+    PlainSrq(Srqn),
+}
+
+/// "Discard this queue's entries before that index, then route the rest like so."
+#[derive(Default)]
+pub(crate) struct Note {
+    pub(crate) discard_before: Option<u32>,
+    pub(crate) route: Option<Route>,
+}
+
+/// What a queue that has left still holds, for as long as the ring may have entries of its own.
+pub(super) struct Remains {
+    pub(super) queue: Queue,
+    /// All its entries lie before this index.
+    pub(super) end: u32,
+    pub(super) room: u64,
+    /// A reused number would claim those entries.
+    pub(super) _number: Option<Arc<Number>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Inbox {
+    pub(crate) notes: BTreeMap<Queue, Note>,
+    /// In the order of their ends.
+    pub(super) remains: VecDeque<Remains>,
+    /// How many entries the CQ's queues could fill.
+    pub(super) claimed: u64,
+    /// Nobody will poll again.
+    pub(super) abandoned: bool,
+}
+
+impl Inbox {
+    /// Frees what the consumer, at `index` in a ring of `entries`, has moved past.
+    pub(crate) fn release_consumed(&mut self, index: u32, entries: u32) {
+        let consumed = |remains: &mut Remains| !(1..=entries).contains(&distance(index, remains.end));
+        while let Some(Remains { queue, room, .. }) = self.remains.pop_front_if(consumed) {
+            self.claimed -= room;
+            if let Queue::Receiver(_) = queue {
+                self.notes.insert(queue, Note::default());
+            }
+        }
+    }
+
+    /// Frees what cleaning has dealt with. The entries that it kept may have moved up, as far as `top`.
+    pub(crate) fn release_cleaned(&mut self, index: u32, top: u32) {
+        self.remains.retain_mut(|remains| {
+            let keep = matches!(remains.queue, Queue::Receiver(_));
+            if !keep {
+                self.claimed -= remains.room;
+            } else if distance(index, remains.end) < distance(index, top) {
+                remains.end = top;
+            }
+            keep
+        });
+    }
+
+    pub(super) fn needs_poller(&self) -> bool {
+        !self.notes.is_empty() || !self.remains.is_empty()
+    }
+}

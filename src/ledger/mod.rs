@@ -1,0 +1,16 @@
+//! What a queue shares with the poller of its CQ.
+//!
+//! A queue needs its CQ, and a CQ must find its queues. This floor below both cuts that knot. A *ledger*
+//! says which requests are outstanding, and has one writer on each side, so neither side takes a lock or
+//! an atomic read-modify-write. The CQ's *inbox* is how a queue joins and leaves.
+
+mod inbox;
+mod link;
+mod receives;
+mod sends;
+
+pub(crate) use inbox::{Inbox, Note, Queue, Route, distance};
+pub use link::CqHandle;
+pub(crate) use link::{CqShared, Membership};
+pub(crate) use receives::{ReceiveLedger, Returner, Taken};
+pub(crate) use sends::SendLedger;

@@ -1,0 +1,123 @@
+//! The names of devices.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::Platform;
+#[cfg(feature = "model")]
+use super::model::{Card, Model};
+use super::sysfs::{PciAddress, Sysfs};
+use super::vfio::Vfio;
+use crate::error::{Error, Result};
+
+/// Where a card is. It parses from these:
+///
+/// | Text | Device |
+/// |---|---|
+/// | `0000:03:00.0`, `03:00.0` | That PCI function |
+/// | `mlx4_0`, `mlx4_1`, ... | The cards on `vfio-pci`, in address order |
+/// | `model`, `model:OPTION=VALUE,...` | A new card in software (cargo feature `model`) |
+#[derive(Clone)]
+pub struct Locator(Place);
+
+#[derive(Clone)]
+enum Place {
+    Pci(PciAddress),
+    Nth(usize),
+    #[cfg(feature = "model")]
+    Model(Card),
+}
+
+impl Locator {
+    /// The one card on `vfio-pci`, or the model on a host that has no ConnectX at all.
+    ///
+    /// # Errors
+    /// [`Error::Host`], which lists the cards, if the choice is not obvious.
+    pub fn discover() -> Result<Self> {
+        let sysfs = Sysfs::host();
+        match sysfs.cards_on_vfio()[..] {
+            [only] => Ok(Self(Place::Pci(only))),
+            [] if sysfs.cards().is_empty() => "model".parse(),
+            [] => Err(Error::host("no card is bound to vfio-pci", sysfs.choices())),
+            _ => Err(Error::host("several cards are bound to vfio-pci", sysfs.choices())),
+        }
+    }
+
+    /// Whether the card is software, so that no rate measured on it is a card's.
+    pub fn is_model(&self) -> bool {
+        !matches!(self.0, Place::Pci(_) | Place::Nth(_))
+    }
+
+    /// The model, if it runs in this process.
+    #[cfg(feature = "model")]
+    pub fn model(&self) -> Option<&Card> {
+        match &self.0 {
+            Place::Model(card) => Some(card),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn open(&self) -> Result<Box<dyn Platform>> {
+        let sysfs = Sysfs::host();
+        Ok(match &self.0 {
+            Place::Pci(address) => Box::new(Vfio::open(&sysfs, *address)?),
+            Place::Nth(index) => match sysfs.cards_on_vfio().get(*index) {
+                Some(&address) => Box::new(Vfio::open(&sysfs, address)?),
+                None => return Err(Error::host(format!("there is no {self} on vfio-pci"), sysfs.choices())),
+            },
+            #[cfg(feature = "model")]
+            Place::Model(card) => Box::new(Model::open(card)?),
+        })
+    }
+}
+
+#[cfg(feature = "model")]
+impl From<Card> for Locator {
+    fn from(card: Card) -> Self {
+        Self(Place::Model(card))
+    }
+}
+
+impl FromStr for Locator {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let bad = |reason: &str| Error::BadLocator { text: text.into(), reason: reason.into() };
+        let name = text.trim();
+        match name.split_once(':').unwrap_or((name, "")) {
+            #[cfg(feature = "model")]
+            ("model", options) => {
+                let options =
+                    options.parse::<mlx4_model::Options>().map_err(|error| bad(&error.to_string()))?;
+                Ok(Card::new(&options).into())
+            }
+            #[cfg(not(feature = "model"))]
+            ("model", _) => Err(bad("the library was built without its \"model\" feature")),
+            _ => match name.strip_prefix("mlx4_") {
+                Some(index) => index.parse().ok().map(Place::Nth),
+                None => name.parse().ok().map(Place::Pci),
+            }
+            .map(Self)
+            .ok_or_else(|| {
+                bad("expected a PCI address such as 0000:03:00.0, mlx4_N, or model[:OPTION=VALUE,...]")
+            }),
+        }
+    }
+}
+
+impl fmt::Display for Locator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Place::Pci(address) => address.fmt(f),
+            Place::Nth(index) => write!(f, "mlx4_{index}"),
+            #[cfg(feature = "model")]
+            Place::Model(_) => f.write_str("model"),
+        }
+    }
+}
+
+impl fmt::Debug for Locator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Locator({self})")
+    }
+}

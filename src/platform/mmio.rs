@@ -1,0 +1,157 @@
+//! The card's registers. All are big-endian.
+//!
+//! Reading some of them takes a lock inside the card, so no reference ever spans more than the one
+//! register being used, and none is formed to such a register at all.
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::MmapRaw;
+use volatile_register::{RO, WO};
+
+use super::HostMemory;
+use crate::error::{Error, Result};
+
+/// A BAR that is reached by calls and not by loads and stores.
+pub(crate) trait RemoteBar: Send + Sync {
+    fn read(&self, offset: u64, into: &mut [u8]);
+    fn write(&self, offset: u64, from: &[u8]);
+}
+
+#[derive(Clone)]
+enum Access {
+    Mapped { base: NonNull<u8>, _mapping: Arc<dyn Send + Sync> },
+    Remote(Arc<dyn RemoteBar>),
+}
+
+/// One base address register's window. As on the bus, a read outside it gives all ones, and a write is lost.
+#[derive(Clone)]
+pub(crate) struct Bar {
+    access: Access,
+    len: u64,
+}
+
+// SAFETY: the pointer is kept valid by the `Arc` beside it, and is used only for single volatile accesses.
+unsafe impl Send for Bar {}
+// SAFETY: as above; the card orders concurrent accesses.
+unsafe impl Sync for Bar {}
+
+impl Bar {
+    /// What a read gives when nothing answers.
+    pub(crate) const ALL_ONES: u32 = u32::MAX;
+
+    pub(super) fn mapped(map: MmapRaw) -> Self {
+        let (base, len) = (NonNull::new(map.as_mut_ptr()), map.len() as u64);
+        let access = Access::Mapped { base: base.unwrap_or(NonNull::dangling()), _mapping: Arc::new(map) };
+        Self { access, len: base.map_or(0, |_| len) }
+    }
+
+    /// Plain memory in the place of registers.
+    #[cfg_attr(not(feature = "model"), expect(dead_code))]
+    pub(super) fn in_memory(memory: Arc<HostMemory>) -> Self {
+        let (base, len) = (memory.at(0, memory.len()), memory.len() as u64);
+        Self { access: Access::Mapped { base, _mapping: memory }, len }
+    }
+
+    #[cfg_attr(not(feature = "model"), expect(dead_code))]
+    pub(super) fn remote(bar: impl RemoteBar + 'static, len: u64) -> Self {
+        Self { access: Access::Remote(Arc::new(bar)), len }
+    }
+
+    pub(crate) fn len(&self) -> u64 {
+        self.len
+    }
+
+    fn holds<T>(&self, offset: u64) -> bool {
+        let size = size_of::<T>() as u64;
+        offset.is_multiple_of(size) && offset < self.len && size <= self.len - offset
+    }
+
+    /// The register's address, if it exists and is mapped.
+    fn address<T>(&self, offset: u64) -> Option<NonNull<T>> {
+        match &self.access {
+            Access::Mapped { base, .. } if self.holds::<T>(offset) => {
+                // SAFETY: the offset is within the mapping.
+                Some(unsafe { base.add(offset as usize) }.cast())
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn read32(&self, offset: u64) -> u32 {
+        match self.address::<RO<u32>>(offset) {
+            // SAFETY: the register is mapped and aligned, and reading it has no effect.
+            Some(register) => u32::from_be(unsafe { register.as_ref() }.read()),
+            None => self.read_remote(offset),
+        }
+    }
+
+    /// Reads a register that the read itself locks. The compiler may read through a reference at will.
+    pub(crate) fn read_to_acquire(&self, offset: u64) -> u32 {
+        match self.address::<u32>(offset) {
+            // SAFETY: the register is mapped and aligned.
+            Some(register) => u32::from_be(unsafe { register.read_volatile() }),
+            None => self.read_remote(offset),
+        }
+    }
+
+    fn read_remote(&self, offset: u64) -> u32 {
+        let mut bytes = Self::ALL_ONES.to_be_bytes();
+        if let (Access::Remote(bar), true) = (&self.access, self.holds::<u32>(offset)) {
+            bar.read(offset, &mut bytes);
+        }
+        u32::from_be_bytes(bytes)
+    }
+
+    pub(crate) fn write32(&self, offset: u64, value: u32) {
+        self.write(offset, value.to_be());
+    }
+
+    /// One store of a value that is already in the card's byte order.
+    #[inline(never)]
+    fn write<T: Copy + zerocopy::IntoBytes + zerocopy::Immutable>(&self, offset: u64, value: T) {
+        if let Some(register) = self.address::<WO<T>>(offset) {
+            // SAFETY: the register is mapped and aligned. The IOMMU confines what the card does in response.
+            unsafe { register.as_ref().write(value) }
+        } else if let (Access::Remote(bar), true) = (&self.access, self.holds::<T>(offset)) {
+            bar.write(offset, value.as_bytes());
+        }
+    }
+
+    pub(crate) fn doorbell(&self, offset: u64) -> Result<Doorbell> {
+        if !self.holds::<u32>(offset) {
+            let len = self.len;
+            return Err(Error::Unsupported(format!(
+                "a doorbell at {offset:#x} lies outside a BAR of {len:#x} bytes"
+            )));
+        }
+        Ok(Doorbell { register: self.address(offset), bar: self.clone(), offset })
+    }
+}
+
+/// One 32-bit register, checked once so that ringing it is a single store.
+pub(crate) struct Doorbell {
+    register: Option<NonNull<WO<u32>>>,
+    bar: Bar,
+    offset: u64,
+}
+
+// SAFETY: as for `Bar`, which keeps the pointer valid.
+unsafe impl Send for Doorbell {}
+// SAFETY: as for `Bar`.
+unsafe impl Sync for Doorbell {}
+
+impl Doorbell {
+    #[inline(always)]
+    pub(crate) fn ring(&self, value: u32) {
+        match self.register {
+            // SAFETY: as in `Bar::write`.
+            Some(register) => unsafe { register.as_ref().write(value.to_be()) },
+            None => {
+                std::hint::cold_path();
+                self.bar.write32(self.offset, value);
+            }
+        }
+    }
+}

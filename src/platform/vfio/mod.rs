@@ -1,0 +1,182 @@
+//! A real card, through Linux's `vfio-pci` and its type 1 IOMMU container.
+
+mod ioctl;
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::ops::RangeInclusive;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use memmap2::{Advice, MmapOptions};
+use nix::errno::Errno;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
+use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
+
+use super::sysfs::{PciAddress, Sysfs};
+use super::{Bar, EventFd, HostMemory, Platform, cautious_iova_ranges};
+use crate::error::{Error, Result};
+use crate::sync::lock;
+
+/// What bring-up pins at most with the default profile, in KiB.
+const BRING_UP_KIB: usize = 24 << 10;
+
+pub(super) struct Vfio {
+    path: PathBuf,
+    group: String,
+    /// `None` only after a failed [`Platform::reopen`].
+    open: Option<Open>,
+    /// Dropped after `open`, when the IOMMU's mappings are gone for certain.
+    mapped: Mutex<BTreeMap<u64, Arc<HostMemory>>>,
+}
+
+struct Open {
+    /// The device's descriptor again, as a file. It must close before `device` leaves its group.
+    file: std::fs::File,
+    device: VfioDevice,
+    container: Arc<VfioContainer>,
+}
+
+impl Vfio {
+    pub(super) fn open(sysfs: &Sysfs, address: PciAddress) -> Result<Self> {
+        let group = sysfs.check(address)?;
+        let mut vfio = Self { path: sysfs.path(address), group, open: None, mapped: Mutex::default() };
+        vfio.reopen()?;
+        Ok(vfio)
+    }
+
+    fn opened(&self) -> Result<&Open> {
+        self.open.as_ref().ok_or(Error::NotResponding)
+    }
+
+    fn explain_open(&self, error: VfioError) -> Error {
+        let node = format!("/dev/vfio/{}", self.group);
+        let (problem, fix) = match &error {
+            VfioError::OpenContainer(cause) => {
+                (format!("cannot open /dev/vfio/vfio: {cause}"), "run `modprobe vfio-pci` as root".into())
+            }
+            VfioError::VfioExtension => {
+                ("VFIO has no IOMMU driver".into(), "run `modprobe vfio_iommu_type1` as root".into())
+            }
+            VfioError::OpenGroup(cause, _) if cause.kind() == ErrorKind::PermissionDenied => {
+                (format!("you may not open {node}"), format!("run `chown $USER {node}` as root"))
+            }
+            VfioError::OpenGroup(cause, _) if cause.kind() == ErrorKind::ResourceBusy => (
+                format!("the card's IOMMU group is busy: {node} is already open"),
+                format!("end the program that holds it, which `fuser {node}` shows"),
+            ),
+            VfioError::GroupViable => (
+                format!("another device in IOMMU group {} is bound to a kernel driver", self.group),
+                format!("unbind the others in /sys/kernel/iommu_groups/{}/devices", self.group),
+            ),
+            VfioError::ContainerSetIOMMU(cause) if cause.errno() == Errno::EPERM as i32 => (
+                "the kernel will not give this IOMMU to VFIO, which needs interrupt remapping".into(),
+                "enable it in the machine's firmware, or load vfio_iommu_type1 with allow_unsafe_interrupts=1".into(),
+            ),
+            _ => (format!("VFIO refused the card: {error}"), "the kernel's log may say why".into()),
+        };
+        Error::Host { problem, fix }
+    }
+}
+
+/// `pinned` counts the mapping that failed.
+fn explain_map(error: VfioError, pinned: usize) -> Error {
+    let errno = match &error {
+        VfioError::IommuDmaMap(cause) => Errno::from_raw(cause.errno()),
+        _ => Errno::UnknownErrno,
+    };
+    match (errno, getrlimit(Resource::RLIMIT_MEMLOCK)) {
+        (Errno::ENOMEM, Ok((limit, _))) if limit != RLIM_INFINITY && limit < pinned as u64 => Error::host(
+            format!(
+                "the locked-memory limit is {} KiB, and the card needs {} KiB or more",
+                limit >> 10,
+                (pinned >> 10).max(BRING_UP_KIB)
+            ),
+            "raise it with `ulimit -l unlimited`, or with a memlock line in /etc/security/limits.conf",
+        ),
+        (Errno::ENOSPC, _) => Error::host(
+            "VFIO allows no more DMA mappings",
+            "use fewer large regions, or raise /sys/module/vfio_iommu_type1/parameters/dma_entry_limit",
+        ),
+        _ => Error::io("mapping memory for DMA")(io::Error::other(error)),
+    }
+}
+
+impl Platform for Vfio {
+    // vfio-ioctls only logs a failed region access, so these two use the descriptor.
+    fn config_read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let Open { file, device, .. } = self.opened()?;
+        let start = device.get_region_offset(VFIO_PCI_CONFIG_REGION_INDEX);
+        file.read_exact_at(into, start + offset as u64).map_err(Error::io("reading PCI configuration space"))
+    }
+
+    fn config_write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        let Open { file, device, .. } = self.opened()?;
+        let start = device.get_region_offset(VFIO_PCI_CONFIG_REGION_INDEX);
+        file.write_all_at(from, start + offset as u64).map_err(Error::io("writing PCI configuration space"))
+    }
+
+    fn map_bar(&self, index: u8) -> Result<Bar> {
+        let Open { file, device, .. } = self.opened()?;
+        let (offset, len) = (device.get_region_offset(index.into()), device.get_region_size(index.into()));
+        let map = MmapOptions::new().offset(offset).len(len as usize).map_raw(file);
+        // A child's copy of the mapping would keep the card open after we have closed it.
+        let map = map.and_then(|map| map.advise(Advice::DontFork).map(|()| map));
+        Ok(Bar::mapped(map.map_err(Error::io(format!("mapping BAR{index}")))?))
+    }
+
+    fn reset_function(&self) -> Result<()> {
+        let file = &self.opened()?.file;
+        if !ioctl::can_reset(file).map_err(Error::io("VFIO_DEVICE_GET_INFO"))? {
+            return Err(Error::host(
+                "the kernel has no way to reset this function",
+                "choose the reset \"reopen\"",
+            ));
+        }
+        ioctl::reset(file).map_err(Error::io("VFIO_DEVICE_RESET"))
+    }
+
+    fn reopen(&mut self) -> Result<()> {
+        self.open = None;
+        let container = Arc::new(VfioContainer::new(None).map_err(|error| self.explain_open(error))?);
+        let device =
+            VfioDevice::new(&self.path, container.clone(), false).map_err(|e| self.explain_open(e))?;
+        let file = ioctl::duplicate(&device).map_err(Error::io("duplicating the device's descriptor"))?;
+        self.open = Some(Open { file, device, container });
+        Ok(())
+    }
+
+    fn iova_ranges(&self) -> Result<Vec<RangeInclusive<u64>>> {
+        let ranges =
+            ioctl::iova_ranges(&self.opened()?.container).map_err(Error::io("VFIO_IOMMU_GET_INFO"))?;
+        Ok(if ranges.is_empty() { cautious_iova_ranges() } else { ranges })
+    }
+
+    fn map_dma(&self, iova: u64, memory: &Arc<HostMemory>) -> Result<()> {
+        let mut mapped = lock(&self.mapped);
+        ioctl::map_dma(&self.opened()?.container, iova, memory).map_err(|error| {
+            explain_map(error, mapped.values().map(|other| other.len()).sum::<usize>() + memory.len())
+        })?;
+        mapped.insert(iova, memory.clone());
+        Ok(())
+    }
+
+    fn unmap_dma(&self, iova: u64, len: usize) -> Result<()> {
+        // This also fails if the kernel unmapped less than was asked.
+        let unmapped = self.opened()?.container.vfio_dma_unmap(iova, len);
+        unmapped
+            .map_err(io::Error::other)
+            .map_err(Error::io(format!("unmapping {len} bytes at {iova:#x}")))?;
+        lock(&self.mapped).remove(&iova);
+        Ok(())
+    }
+
+    fn enable_interrupts(&self, vectors: &[EventFd]) -> Result<()> {
+        // There is no falling back to INTx: these cards claim to mask it, and do not.
+        self.opened()?.device.enable_msix(vectors.iter().collect()).map_err(|error| {
+            Error::host(format!("MSI-X could not be enabled ({error})"), "open the device without interrupts")
+        })
+    }
+}

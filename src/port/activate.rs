@@ -1,0 +1,126 @@
+//! Waiting for a port, and doing a subnet manager's work where there is none.
+
+use std::time::Duration;
+
+use super::setup::QueryPort;
+use super::smp::{Attribute, PKeys, PortAttribute};
+use super::{Port, PortInfo, PortState, UNICAST_LIDS};
+use crate::error::{Result, check_range};
+
+/// Constant polling of one port has been seen to starve the other of throughput.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const DEFAULT_SUBNET_PREFIX: u64 = 0xfe80 << 48;
+const DEFAULT_PKEY: u16 = 0xffff;
+/// Lane 0 alone, which every neighbour has.
+const ONE_LANE: u8 = 1 << 4;
+
+impl Port {
+    /// Waits until the port has reached `state`, or a later one.
+    ///
+    /// # Errors
+    /// [`Error::Port`](crate::Error::Port), with the likely cause, if `timeout` passes first or the port
+    /// can only do Ethernet.
+    pub fn wait_for(&self, state: PortState, timeout: Duration) -> Result<PortInfo> {
+        self.require_infiniband()?;
+        // Some firmware raises no event for INIT, so this polls.
+        let mut reached = PortState::Down;
+        if self.repeat(timeout, || {
+            self.attribute().inspect(|port| reached = port.state()).map(|port| port.state() >= state)
+        })? {
+            return self.query();
+        }
+        Err(self.problem(match reached {
+            PortState::Down => format!("has no link after {timeout:?}; check the cable, and that its other end has power"),
+            _ => format!(
+                "is still {reached} after {timeout:?}; start a subnet manager on the fabric, or give the port a LID \
+                 yourself if it is cabled straight to another card"
+            ),
+        }))
+    }
+
+    /// Gives the port `lid` and makes it ACTIVE, as a subnet manager would. Waits for the link first.
+    ///
+    /// This is for a port that talks to itself, or is cabled straight to another card, which needs a LID
+    /// of its own. A switch forwards nothing without a real manager.
+    ///
+    /// # Errors
+    /// [`Error::Port`](crate::Error::Port) if a manager has configured the port, if it is not ACTIVE within
+    /// `timeout`, or if it can only do Ethernet.
+    pub fn activate(&self, lid: u16, timeout: Duration) -> Result<PortInfo> {
+        check_range("a LID", lid, UNICAST_LIDS)?;
+        let start = self.hca.firmware.platform.now();
+        self.wait_for(PortState::Init, timeout)?;
+        let left = timeout.saturating_sub(self.hca.firmware.platform.now().saturating_sub(start));
+        if !self.repeat(left, || self.advance(lid))? {
+            return Err(self.problem(format!(
+                "would not become ACTIVE within {timeout:?}; the other end must be armed too, and if it is a \
+                 switch the fabric needs a subnet manager"
+            )));
+        }
+        match PKeys::get(&self.hca.firmware, self.number)?.keys[0].get() {
+            DEFAULT_PKEY => self.query(),
+            other => {
+                Err(self.problem(format!("has P_Key {other:#06x} first, so a manager has partitioned it")))
+            }
+        }
+    }
+
+    /// Takes one step towards ACTIVE, and says whether the port is there.
+    fn advance(&self, lid: u16) -> Result<bool> {
+        let mut port = self.attribute()?;
+        let (state, manager) = (port.state(), port.manager_lid.get());
+        // We name the port as its own manager, which no other manager would.
+        if UNICAST_LIDS.contains(&manager) && manager != port.lid.get() {
+            return Err(
+                self.problem(format!("has LID {} from the subnet manager at LID {manager}", port.lid))
+            );
+        }
+        let next = match state {
+            PortState::Down => return Ok(false),
+            _ if port.lid != lid => None,
+            PortState::Init => Some(PortState::Armed),
+            PortState::Armed => Some(PortState::Active),
+            PortState::Active => return Ok(true),
+        };
+        (port.lid, port.manager_lid, port.subnet_prefix) =
+            (lid.into(), lid.into(), DEFAULT_SUBNET_PREFIX.into());
+        port.lmc &= !7;
+        port.mtu_and_manager_level = port.max_mtu << 4;
+        port.virtual_lanes = ONE_LANE | port.virtual_lanes & 0xf;
+        port.speeds_and_state = port.speeds_and_state & 0xf0 | next.map_or(0, |state| state as u8);
+        port.speed &= 0xf0;
+        (port.physical_state, port.widths_enabled, port.extended_speeds_enabled) = (0, 0, 0);
+        if port.set(&self.hca.firmware, self.number)? {
+            log::debug!("port {}: LID {lid}, state {}", self.number, next.unwrap_or(state));
+        }
+        Ok(false)
+    }
+
+    /// Whether `done` said yes in time.
+    fn repeat(&self, timeout: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
+        let platform = &self.hca.firmware.platform;
+        let outcome = platform.wait(timeout, || {
+            let done = done()?;
+            if !done {
+                platform.sleep(POLL_INTERVAL);
+            }
+            Ok(done.then_some(()))
+        });
+        Ok(outcome?.is_some())
+    }
+
+    fn attribute(&self) -> Result<PortAttribute> {
+        PortAttribute::get(&self.hca.firmware, self.number)
+    }
+
+    fn require_infiniband(&self) -> Result<()> {
+        let can = |port| QueryPort::query(&self.hca.firmware, port).map(|reply| reply.can_infiniband());
+        if can(self.number)? {
+            return Ok(());
+        }
+        let other = (1..=self.hca.caps.ports).find(|&port| can(port).unwrap_or(false));
+        let advice =
+            other.map_or("this card has no InfiniBand port".into(), |port| format!("use port {port}"));
+        Err(self.problem(format!("can only do Ethernet; {advice}")))
+    }
+}

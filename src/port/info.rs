@@ -1,0 +1,212 @@
+//! What a port says about itself.
+
+use std::fmt;
+
+use super::Port;
+use super::setup::QueryPort;
+use super::smp::{Attribute, NodeInfo, PortAttribute};
+use crate::error::{Error, Result};
+
+/// The most payload in one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Mtu {
+    Bytes256 = 1,
+    Bytes512,
+    Bytes1024,
+    Bytes2048,
+    Bytes4096,
+}
+
+impl Mtu {
+    const ALL: [Self; 5] =
+        [Self::Bytes256, Self::Bytes512, Self::Bytes1024, Self::Bytes2048, Self::Bytes4096];
+
+    /// The MTU of exactly this size.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if InfiniBand has none.
+    pub fn from_bytes(bytes: u32) -> Result<Self> {
+        let found = Self::ALL.into_iter().find(|mtu| mtu.bytes() == bytes);
+        found.ok_or_else(|| {
+            Error::Invalid(format!("an MTU must be 256, 512, 1024, 2048 or 4096, not {bytes}"))
+        })
+    }
+
+    /// Its size.
+    pub fn bytes(self) -> u32 {
+        128 << self.code()
+    }
+
+    /// InfiniBand's number for it, from 1 to 5.
+    pub fn code(self) -> u8 {
+        self as u8
+    }
+
+    pub(crate) fn from_code(code: u8) -> Self {
+        Self::ALL[usize::from(code.clamp(1, 5)) - 1]
+    }
+}
+
+/// How far a port is from carrying traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum PortState {
+    /// It has no link.
+    Down = 1,
+    /// It has a link, and waits for a subnet manager.
+    Init,
+    /// It is configured, and receives.
+    Armed,
+    /// It also sends.
+    Active,
+}
+
+impl fmt::Display for PortState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_uppercase())
+    }
+}
+
+/// What a port's transceiver is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PhysicalState {
+    /// It waits for the other end to call.
+    Sleep,
+    /// It calls, and nothing answers: no cable, or nothing at its end.
+    Polling,
+    /// It is switched off.
+    Disabled,
+    /// It is agreeing on width and speed.
+    Training,
+    /// The link is up.
+    LinkUp,
+    /// The link is recovering from errors.
+    Recovering,
+    /// Any other of InfiniBand's codes.
+    Other(u8),
+}
+
+/// What a port speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LinkLayer {
+    /// InfiniBand, which the driver chooses wherever the port can.
+    InfiniBand,
+    /// Ethernet, on which the driver carries no traffic.
+    Ethernet,
+}
+
+/// A port at one moment.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PortInfo {
+    /// What it speaks.
+    pub link_layer: LinkLayer,
+    /// How far it is from carrying traffic.
+    pub state: PortState,
+    /// What its transceiver is doing.
+    pub physical_state: PhysicalState,
+    /// Its address on the subnet, or 0.
+    pub lid: u16,
+    /// How many low bits of the LID choose a path.
+    pub lmc: u8,
+    /// The address of its subnet manager, or 0.
+    pub manager_lid: u16,
+    /// Its GUID.
+    pub guid: u64,
+    /// The upper half of its GID.
+    pub subnet_prefix: u64,
+    /// The largest MTU that it can use.
+    pub max_mtu: Mtu,
+    /// The largest MTU that its link is set to.
+    pub active_mtu: Mtu,
+    /// InfiniBand's capability mask.
+    pub capability_mask: u32,
+    /// The link's lanes.
+    pub width: u8,
+    /// The signalling rate of one lane, in Gb/s.
+    pub lane_gbps: f32,
+}
+
+const EXTENDED_SPEEDS: u32 = 1 << 14;
+
+impl PortAttribute {
+    pub(super) fn state(&self) -> PortState {
+        match self.speeds_and_state & 0xf {
+            2 => PortState::Init,
+            3 => PortState::Armed,
+            4 | 5 => PortState::Active,
+            _ => PortState::Down,
+        }
+    }
+
+    fn lane_gbps(&self) -> f32 {
+        let extended =
+            if self.capabilities.get() & EXTENDED_SPEEDS == 0 { 0 } else { self.extended_speed >> 4 };
+        match (extended, self.speed >> 4) {
+            // The firmware reports a stale speed while the link is down.
+            _ if self.state() == PortState::Down => 2.5,
+            (1, _) => 14.0,
+            (_, 4) => 10.0,
+            (_, 2) => 5.0,
+            _ => 2.5,
+        }
+    }
+}
+
+impl Port {
+    /// Asks the card about the port.
+    ///
+    /// # Errors
+    /// If a command fails.
+    pub fn query(&self) -> Result<PortInfo> {
+        let channel = &self.hca.firmware;
+        let hardware = QueryPort::query(channel, self.number)?;
+        let up = hardware.link_is_up();
+        let max_mtu = Mtu::from_code(hardware.max_mtu & 0xf);
+        let ethernet = PortInfo {
+            link_layer: LinkLayer::Ethernet,
+            state: if up { PortState::Active } else { PortState::Down },
+            physical_state: if up { PhysicalState::LinkUp } else { PhysicalState::Disabled },
+            lid: 0,
+            lmc: 0,
+            manager_lid: 0,
+            guid: 0,
+            subnet_prefix: 0,
+            max_mtu,
+            active_mtu: max_mtu,
+            capability_mask: 0,
+            width: 0,
+            lane_gbps: 0.0,
+        };
+        if !hardware.can_infiniband() {
+            return Ok(ethernet);
+        }
+        let port = PortAttribute::get(channel, self.number)?;
+        Ok(PortInfo {
+            link_layer: LinkLayer::InfiniBand,
+            state: port.state(),
+            physical_state: match port.physical_state >> 4 {
+                1 => PhysicalState::Sleep,
+                2 => PhysicalState::Polling,
+                3 => PhysicalState::Disabled,
+                4 => PhysicalState::Training,
+                5 => PhysicalState::LinkUp,
+                6 => PhysicalState::Recovering,
+                other => PhysicalState::Other(other),
+            },
+            lid: port.lid.get(),
+            lmc: port.lmc & 7,
+            manager_lid: port.manager_lid.get(),
+            guid: NodeInfo::get(channel, self.number)?.port_guid.get(),
+            subnet_prefix: port.subnet_prefix.get(),
+            max_mtu: Mtu::from_code(port.max_mtu & 0xf),
+            active_mtu: Mtu::from_code(port.mtu_and_manager_level >> 4),
+            capability_mask: port.capabilities.get(),
+            width: [1, 4, 8, 12, 2].get(port.width.trailing_zeros() as usize).copied().unwrap_or(0),
+            lane_gbps: port.lane_gbps(),
+        })
+    }
+}

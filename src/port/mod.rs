@@ -1,0 +1,51 @@
+//! Ports: their link state, their addresses, and taking them to ACTIVE.
+
+mod activate;
+mod info;
+mod setup;
+mod smp;
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+pub use info::{LinkLayer, Mtu, PhysicalState, PortInfo, PortState};
+pub(crate) use setup::start;
+pub(crate) use smp::NodeInfo;
+
+use crate::cmd::Capabilities;
+use crate::error::{Error, Result, check_range};
+use crate::hca::Hca;
+
+/// The rest are "none", multicast and the permissive LID.
+pub(crate) const UNICAST_LIDS: RangeInclusive<u16> = 1..=0xbfff;
+
+pub(crate) fn check_port(number: u8, caps: &Capabilities) -> Result<u8> {
+    check_range("a port number", number, 1..=caps.ports)
+}
+
+/// One port of a card. [`Device::port`](crate::Device::port) gives it.
+///
+/// Its link trains by itself, within about 10 s of opening the device, and then stops at INIT. It carries
+/// traffic once a subnet manager, or [`Port::activate`], has given it a LID and made it ACTIVE.
+#[derive(Clone)]
+pub struct Port {
+    hca: Arc<Hca>,
+    number: u8,
+}
+
+impl Port {
+    pub(crate) fn new(hca: &Arc<Hca>, number: u8) -> Result<Self> {
+        Ok(Self { hca: hca.clone(), number: check_port(number, &hca.caps)? })
+    }
+
+    /// Its number, from 1.
+    pub fn number(&self) -> u8 {
+        self.number
+    }
+
+    fn problem(&self, problem: impl Into<String>) -> Error {
+        Error::Port { port: self.number, problem: problem.into() }
+    }
+}
+
+debug_by!(Port: number);

@@ -1,0 +1,134 @@
+//! The states of a QP, and what it needs to know to pass through them.
+
+use std::fmt;
+
+use crate::ids::Qpn;
+use crate::port::Mtu;
+
+/// The state of a queue pair. The card can move a QP to [`Error`](QpState::Error) at any moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QpState {
+    /// As created. The card knows nothing of it.
+    Reset,
+    /// It has a port and a partition.
+    Init,
+    /// It has a peer, and takes its messages.
+    ReadyToReceive,
+    /// It also sends.
+    ReadyToSend,
+    /// It is finishing the sends that it has started, on the way to [`Drained`](QpState::Drained).
+    Draining,
+    /// It starts no send. Requests can be posted, and wait.
+    Drained,
+    /// A send has failed, but it still receives. Reliable QPs never get here.
+    SendError,
+    /// Every request completes as flushed. Do not leave a QP here: it slows the whole card.
+    Error,
+}
+
+impl fmt::Display for QpState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Reset => "RESET",
+            Self::Init => "INIT",
+            Self::ReadyToReceive => "RTR",
+            Self::ReadyToSend => "RTS",
+            Self::Draining => "SQ_DRAINING",
+            Self::Drained => "SQD",
+            Self::SendError => "SQE",
+            Self::Error => "ERR",
+        })
+    }
+}
+
+/// A connection as one end sees it. Each change of state takes the parts that it needs.
+///
+/// Only the peer has no default.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the setter of the same name documents each field")]
+pub struct QpAttributes {
+    pub remote_lid: Option<u16>,
+    pub remote_qpn: Option<Qpn>,
+    pub port: u8,
+    pub pkey_index: u8,
+    pub mtu: Mtu,
+    pub service_level: u8,
+    pub send_psn: u32,
+    pub receive_psn: u32,
+    pub ack_timeout: u8,
+    pub retries: u8,
+    pub rnr_retries: u8,
+    pub rnr_timer: u8,
+    pub force_loopback: bool,
+}
+
+impl Default for QpAttributes {
+    fn default() -> Self {
+        Self {
+            remote_lid: None,
+            remote_qpn: None,
+            port: 1,
+            pkey_index: 0,
+            mtu: Mtu::Bytes1024,
+            service_level: 0,
+            send_psn: 0,
+            receive_psn: 0,
+            ack_timeout: 14,
+            retries: 7,
+            rnr_retries: 7,
+            rnr_timer: 12,
+            force_loopback: false,
+        }
+    }
+}
+
+impl QpAttributes {
+    /// The defaults, with QP `remote_qpn` on the port with `remote_lid` as the peer.
+    pub fn to(remote_lid: u16, remote_qpn: Qpn) -> Self {
+        Self::default().remote_lid(remote_lid).remote_qpn(remote_qpn)
+    }
+
+    setters! {
+        /// Sets the LID of the peer's port.
+        remote_lid: u16,
+        /// Sets the peer's QP.
+        remote_qpn: Qpn,
+        /// Sets the local port. The default is 1.
+        port: u8,
+        /// Sets the partition, by its place in the port's P_Key table. The default is 0.
+        pkey_index: u8,
+        /// Sets the size of packets, on which both ends must agree. The default is 1024 bytes.
+        mtu: Mtu,
+        /// Sets the service level, from 0 (the default) to 15.
+        service_level: u8,
+        /// Sets the 24-bit sequence number of the first packet sent. The default is 0.
+        send_psn: u32,
+        /// Sets the peer's `send_psn`. The default is 0.
+        receive_psn: u32,
+        /// Sets how long to wait for an acknowledgement: 4.096 µs times 2 to this power, up to 31. The default,
+        /// 14, is 67 ms, and 0 waits for ever.
+        ack_timeout: u8,
+        /// Sets how often an unacknowledged packet is sent again, up to 7 (the default).
+        retries: u8,
+        /// Sets how often to try again when the peer has no receive posted. 7, the default, is for ever.
+        rnr_retries: u8,
+        /// Sets how long the peer should wait when no receive is posted here, in InfiniBand's code from 0 to
+        /// 31. The default, 12, is 0.64 ms.
+        rnr_timer: u8,
+        /// Sets whether packets turn back inside the card, whatever their LID. Linux never does this on a
+        /// reliable QP, so a card may ignore it. The default is off.
+        force_loopback: bool,
+    }
+}
+
+/// What the card says about a QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QpStatus {
+    /// Its state.
+    pub state: QpState,
+    /// Its connection, with the sequence numbers that come next. Parts that were never set mean nothing.
+    pub attributes: QpAttributes,
+}

@@ -1,0 +1,142 @@
+//! An SRQ as the card knows it, from SW2HW_SRQ to HW2SW_SRQ.
+
+use std::sync::Arc;
+
+use zerocopy::FromZeros;
+use zerocopy::big_endian::{U16, U32, U64};
+
+use super::wqe::{self, WqeList};
+use crate::cmd::Command;
+use crate::cmd::opcode::{HW2SW_SRQ, SW2HW_SRQ};
+use crate::dma::{Record, WorkRing};
+use crate::error::{Result, check_range};
+use crate::hca::{Object, Parent};
+use crate::icm::{Kind, Translation};
+use crate::ids::Srqn;
+use crate::ledger::{CqHandle, Membership, Queue, ReceiveLedger, Route};
+use crate::mr::{ProtectionDomain, Region};
+
+layout! {
+    struct SrqContext[0x30] {
+        /// Log2 of the slots in bits 27:24, above the srqn.
+        0x00 => size_and_number: U32,
+        /// In units of 16 bytes.
+        0x04 => log_stride: u8,
+        0x06 => xrc_domain: U16,
+        /// Where XRC receives complete. A plain SRQ's complete on the CQ of the QP that took them.
+        0x08 => cqn: U32,
+        0x10 => translation: Translation,
+        0x18 => pd: U32,
+        0x28 => record: U64,
+    }
+}
+
+/// Who can send to an SRQ.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope<'a> {
+    /// The peers of the QPs that name it.
+    Plain,
+    /// Every peer with a target in this XRC domain.
+    Xrc(&'a Arc<Object>),
+}
+
+/// Lives for as long as the SRQ's handle, or any QP that receives from it.
+pub(crate) struct SrqShared {
+    object: Object,
+    pub(crate) membership: Membership,
+    pub(crate) is_xrc: bool,
+}
+
+impl Parent for SrqShared {
+    fn object(&self) -> &Object {
+        &self.object
+    }
+}
+
+impl Drop for SrqShared {
+    /// First stop the card. Cleaning any earlier would miss a message that lands in between.
+    fn drop(&mut self) {
+        self.membership.leave(self.object.close().map(Arc::new));
+    }
+}
+
+/// What a QP needs to receive from an [`Srq`](crate::Srq) or an [`OwnedSrq`](crate::OwnedSrq).
+pub struct SrqHandle(pub(crate) Arc<SrqShared>);
+
+debug_by!(SrqHandle: number);
+
+/// The shape of a new SRQ.
+pub(super) struct Plan<'a> {
+    pub(super) pd: &'a ProtectionDomain,
+    pub(super) cq: &'a CqHandle,
+    pub(super) scope: Scope<'a>,
+    pub(super) depth: u16,
+    pub(super) buffers: u32,
+}
+
+impl<'a> Plan<'a> {
+    pub(super) fn new(
+        pd: &'a ProtectionDomain,
+        cq: &'a CqHandle,
+        scope: Scope<'a>,
+        depth: u32,
+        buffers: u32,
+    ) -> Result<Self> {
+        let caps = &pd.hca().caps;
+        let depth = check_range("an SRQ's depth", depth, 1..=caps.max_srq_depth)? as u16;
+        let buffers =
+            check_range("the buffers in one receive", buffers, 1..=caps.max_buffers.saturating_sub(1))?;
+        Ok(Self { pd, cq, scope, depth, buffers })
+    }
+
+    /// Gives the card an SRQ with nothing posted. `owned` stays registered for as long as that exists.
+    pub(super) fn create(
+        &self,
+        ledger: &ReceiveLedger,
+        owned: Option<&Region>,
+    ) -> Result<(SrqHandle, WqeList)> {
+        let hca = self.pd.hca();
+        let mut object = Object::new(hca, hca.backed_number(&hca.pools.srqs, Kind::Srq)?);
+        let (number, srqn) = (object.number(), Srqn::from_word(object.number()));
+        let (slots, stride) = ((u32::from(self.depth) + 1).next_power_of_two(), wqe::stride(self.buffers));
+        let (memory, mtt) = hca.ring_memory(slots as usize * stride)?;
+        let record = Record::new(&hca.firmware.dma)?;
+
+        let cqn = object.depend_on(&self.cq.0)?;
+        let (queue, xrc_domain, cqn) = match self.scope {
+            Scope::Plain => (Queue::PlainSrq(srqn), hca.caps.reserved.xrc_domains, 0),
+            Scope::Xrc(domain) => (Queue::XrcSrq(srqn), object.depend_on(domain)?, cqn),
+        };
+        let context = SrqContext {
+            size_and_number: (slots.ilog2() << 24 | number).into(),
+            log_stride: (stride / 16).ilog2() as u8,
+            xrc_domain: (xrc_domain as u16).into(),
+            cqn: cqn.into(),
+            translation: mtt.translation(),
+            pd: object.depend_on(&self.pd.0)?.into(),
+            record: record.buffer().iova().into(),
+            ..SrqContext::new_zeroed()
+        };
+        if let Some(region) = owned {
+            object.depend_on(&region.object)?;
+        }
+        object.hold((mtt, record.buffer().clone()));
+        let list = WqeList::new(WorkRing::new(memory, 0, slots, stride), record);
+
+        let membership = self.cq.join(queue, Route::Receives(ledger.returner()), self.depth.into())?;
+        let mut shared = SrqShared { object, membership, is_xrc: matches!(self.scope, Scope::Xrc(_)) };
+        shared.object.hand_over(
+            Command::new(SW2HW_SRQ, number),
+            &context,
+            Command::take_back(HW2SW_SRQ, number),
+        )?;
+        Ok((SrqHandle(Arc::new(shared)), list))
+    }
+}
+
+impl SrqHandle {
+    /// The SRQ's number.
+    pub fn number(&self) -> Srqn {
+        Srqn::from_word(self.0.object.number())
+    }
+}

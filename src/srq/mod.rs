@@ -1,0 +1,14 @@
+//! Shared receive queues (SRQs): receive buffers that many connections draw on.
+//!
+//! An SRQ is not a ring but a linked list that the card follows, from each WQE to the one it names. It has
+//! no doorbell register: software counts its posts in a record in host memory.
+
+mod context;
+mod owned;
+mod tokens;
+mod wqe;
+
+pub(crate) use context::Scope;
+pub use context::SrqHandle;
+pub use owned::{ForeignTicket, OwnedSrq, OwnedSrqConfig, RepostBatch, Ticket};
+pub use tokens::{ReceiveBatch, Srq, SrqConfig};

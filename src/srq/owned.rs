@@ -1,0 +1,224 @@
+//! Receiving without a copy: an SRQ that owns one buffer for each slot, and lends it between a completion
+//! and its repost. That is the only time at which the card is known not to write it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::context::Plan;
+use super::wqe::WqeList;
+use super::{Scope, SrqHandle};
+use crate::dma::{DmaBuf, barrier};
+use crate::error::{BoundsError, Error, Result, check_range};
+use crate::ids::Srqn;
+use crate::ledger::{CqHandle, ReceiveLedger};
+use crate::mr::{ProtectionDomain, Region};
+
+/// Buffers start on cache lines, so that the card never writes a line that is being read.
+const BUFFER_ALIGN: usize = 64;
+
+/// An srqn is reused, and another device has the same ones. An id is never used twice.
+static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
+/// The size of an [`OwnedSrq`].
+#[derive(Clone, Copy, Debug)]
+pub struct OwnedSrqConfig {
+    depth: u32,
+    buffer_bytes: u32,
+}
+
+impl OwnedSrqConfig {
+    /// An SRQ for `depth` messages of up to `buffer_bytes` each. It takes `depth` entries of its CQ.
+    pub fn new(depth: u32, buffer_bytes: u32) -> Self {
+        Self { depth, buffer_bytes }
+    }
+}
+
+/// The right to read one received message, and then to post its buffer again.
+///
+/// It can be kept for any time, or sent to another thread. If it is dropped, its SRQ has one buffer fewer.
+#[derive(Debug)]
+#[must_use = "the buffer stays out of use until the ticket is reposted"]
+pub struct Ticket {
+    srq_id: u64,
+    slot: u16,
+    len: u32,
+}
+
+impl Ticket {
+    /// For the poller, when the ledger has just marked the slot as lent. So a slot has at most one ticket.
+    #[inline(always)]
+    pub(crate) fn new(srq_id: u64, slot: u16, len: u32) -> Self {
+        Self { srq_id, slot, len }
+    }
+}
+
+/// A ticket was given to an SRQ that did not issue it. Here it is back.
+#[derive(Debug, thiserror::Error)]
+#[error("{FOREIGN_TICKET}")]
+pub struct ForeignTicket(pub Ticket);
+
+const FOREIGN_TICKET: &str = "the ticket belongs to another SRQ";
+
+impl From<ForeignTicket> for Error {
+    fn from(_: ForeignTicket) -> Self {
+        Self::Invalid(FOREIGN_TICKET.into())
+    }
+}
+
+/// A shared receive queue that owns its buffers, and starts with all of them posted.
+///
+/// Each of its completions gives a [`Ticket`], which lends the message as a slice and is spent to repost.
+/// [`OwnedSrq::new`] makes a plain one, and [`XrcDomain::owned_srq`](crate::XrcDomain::owned_srq) one that
+/// XRC initiators address by number. It is dropped as an [`Srq`](crate::Srq) is.
+pub struct OwnedSrq {
+    list: WqeList,
+    ledger: ReceiveLedger,
+    id: u64,
+    buffer_bytes: u32,
+    /// No descriptor of it exists but those in the WQEs, and it grants no remote access.
+    memory: Arc<DmaBuf>,
+    handle: SrqHandle,
+}
+
+impl OwnedSrq {
+    /// Creates a plain SRQ. The receives of all its QPs complete on `cq`.
+    ///
+    /// # Errors
+    /// Those of [`Srq::new`](crate::Srq::new) and [`Region::new`].
+    pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, config: OwnedSrqConfig) -> Result<Self> {
+        Self::create(pd, cq.as_ref(), Scope::Plain, config)
+    }
+
+    pub(crate) fn create(
+        pd: &ProtectionDomain,
+        cq: &CqHandle,
+        scope: Scope<'_>,
+        config: OwnedSrqConfig,
+    ) -> Result<Self> {
+        let plan = Plan::new(pd, cq, scope, config.depth, 1)?;
+        let limit = pd.hca().caps.max_message_bytes;
+        let buffer_bytes = check_range("a receive buffer's size in bytes", config.buffer_bytes, 1..=limit)?;
+        // The spare slot has a buffer too: a repost makes the spare the last posted WQE, and itself the spare.
+        let region = Region::new(pd, buffer_offset(plan.depth + 1, buffer_bytes))?;
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let ledger = ReceiveLedger::for_owned(plan.depth, id);
+        let (handle, mut list) = plan.create(&ledger, Some(&region))?;
+        for slot in 0..=plan.depth {
+            list.fill(slot, &[region.destination(buffer_offset(slot, buffer_bytes), buffer_bytes as usize)?]);
+        }
+        (1..=plan.depth).for_each(|successor| list.append(successor));
+        list.announce();
+        Ok(Self { list, ledger, id, buffer_bytes, memory: region.memory, handle })
+    }
+
+    /// Its number.
+    pub fn number(&self) -> Srqn {
+        self.handle.number()
+    }
+
+    /// The message that `ticket` stands for, where the card put it.
+    ///
+    /// ```
+    /// # fn first(srq: &mut mlx4_vfio::OwnedSrq, ticket: mlx4_vfio::Ticket) -> mlx4_vfio::Result<u8> {
+    /// let first = srq.payload(&ticket)?[0];
+    /// srq.repost(ticket)?;
+    /// # Ok(first) }
+    /// ```
+    ///
+    /// The slice cannot outlive the repost:
+    ///
+    /// ```compile_fail,E0505
+    /// # fn first(srq: &mut mlx4_vfio::OwnedSrq, ticket: mlx4_vfio::Ticket) -> mlx4_vfio::Result<u8> {
+    /// let message = srq.payload(&ticket)?;
+    /// srq.repost(ticket)?;
+    /// let first = message[0];
+    /// # Ok(first) }
+    /// ```
+    ///
+    /// # Errors
+    /// If the ticket is another SRQ's, or the card reported a length beyond the buffer.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub fn payload<'a>(&'a self, ticket: &'a Ticket) -> Result<&'a [u8]> {
+        let len = ticket.len as usize;
+        if ticket.srq_id != self.id {
+            return Err(Error::Invalid(FOREIGN_TICKET.into()));
+        } else if ticket.len > self.buffer_bytes {
+            return Err(BoundsError { offset: 0, len, size: self.buffer_bytes as usize }.into());
+        }
+        let start = self.memory.at(buffer_offset(ticket.slot, self.buffer_bytes), len);
+        // SAFETY: `self` keeps the bytes mapped. Only the card writes them, and only while the slot is
+        // posted. The slot's one ticket shows that it has completed, and is borrowed, so it cannot be
+        // spent to post the slot again.
+        Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), len) })
+    }
+
+    /// Gives the ticket's buffer back to the card. There is always room for it.
+    ///
+    /// # Errors
+    /// If the ticket is another SRQ's.
+    #[inline(always)]
+    pub fn repost(&mut self, ticket: Ticket) -> Result<(), ForeignTicket> {
+        self.append(ticket).map(|()| self.announce())
+    }
+
+    /// Starts a run of reposts that the card is told of together.
+    #[inline(always)]
+    pub fn batch(&mut self) -> RepostBatch<'_> {
+        RepostBatch(self)
+    }
+
+    #[inline(always)]
+    fn append(&mut self, ticket: Ticket) -> Result<(), ForeignTicket> {
+        if ticket.srq_id != self.id {
+            std::hint::cold_path();
+            return Err(ForeignTicket(ticket));
+        }
+        let spare = self.list.next;
+        self.list.append(ticket.slot);
+        self.ledger.post_owned(spare);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn announce(&self) {
+        // The user's reads of a buffer must end before the card may write it again.
+        barrier::after_reads();
+        self.list.announce();
+    }
+}
+
+#[inline(always)]
+fn buffer_offset(slot: u16, buffer_bytes: u32) -> usize {
+    usize::from(slot) * (buffer_bytes as usize).next_multiple_of(BUFFER_ALIGN)
+}
+
+impl AsRef<SrqHandle> for OwnedSrq {
+    fn as_ref(&self) -> &SrqHandle {
+        &self.handle
+    }
+}
+
+debug_by!(OwnedSrq: number);
+
+/// Reposts that reach the card when this is dropped.
+#[derive(Debug)]
+pub struct RepostBatch<'a>(&'a mut OwnedSrq);
+
+impl RepostBatch<'_> {
+    /// Like [`OwnedSrq::repost`].
+    ///
+    /// # Errors
+    /// As there. The batch's earlier reposts stand.
+    #[inline(always)]
+    pub fn repost(&mut self, ticket: Ticket) -> Result<(), ForeignTicket> {
+        self.0.append(ticket)
+    }
+}
+
+impl Drop for RepostBatch<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.announce();
+    }
+}

@@ -1,0 +1,169 @@
+//! Opening and closing, when all goes well and when it does not.
+
+use std::sync::{Arc, Mutex};
+
+use mlx4_vfio::*;
+
+use crate::rig::{Rig, assert_fails, stepped};
+
+#[track_caller]
+fn assert_left_clean(locator: &Locator) {
+    let card = locator.model().unwrap();
+    assert!(card.violations().is_empty(), "{:#?}", card.violations());
+    assert_eq!(card.census().dma_bytes, 0);
+}
+
+/// The commands of one opening and closing.
+fn commands() -> Vec<&'static str> {
+    let names = Arc::new(Mutex::new(Vec::new()));
+    let seen = names.clone();
+    let options = OpenOptions::new().trace(move |event| {
+        if let trace::Event::Command { name, .. } = event {
+            seen.lock().unwrap().push(*name);
+        }
+    });
+    options.open(&stepped("")).unwrap().close().unwrap();
+    names.lock().unwrap().clone()
+}
+
+#[test]
+fn the_default_profile_pins_at_most_24_mib() {
+    let rig = Rig::new();
+    assert!(rig.device().usage().pinned_bytes <= 24 << 20, "{:?}", rig.device().usage());
+    for card in ["cx2", "cx3", "cx3pro"] {
+        let rig = Rig::model(&format!("card={card}"));
+        assert_eq!(rig.card().census().dma_bytes, rig.device().usage().pinned_bytes);
+        assert!(rig.card().census().dma_bytes <= 24 << 20);
+    }
+}
+
+#[test]
+fn a_device_describes_itself() {
+    let rig = Rig::model("");
+    let (identity, caps) = (rig.device().identity(), rig.device().capabilities());
+    assert_eq!(
+        (identity.device_id, identity.vendor_oui, identity.firmware.to_string()),
+        (0x1007, 0x02c9, "2.42.5000".into())
+    );
+    assert!(identity.board_id.starts_with("MT_") && identity.node_guid != 0, "{identity:?}");
+    assert_eq!((caps.ports, caps.max_send_depth, caps.max_srq_depth), (2, 16351, 16383));
+    let stages: Vec<_> = rig.device().stages().iter().map(|&(stage, _)| stage).collect();
+    assert!(stages.len() == 8 && stages.is_sorted(), "{stages:?}");
+    rig.device().check_health().unwrap();
+}
+
+#[test]
+fn commands_come_in_linuxs_order() {
+    let mut names = commands();
+    names.retain(|name| !name.starts_with("QUERY_") && *name != "MAD_IFC");
+    names.dedup();
+    let expected = "MAP_FA RUN_FW MOD_STAT_CFG SET_ICM_SIZE MAP_ICM_AUX MAP_ICM INIT_HCA SW2HW_EQ MAP_EQ NOP \
+        SET_PORT INIT_PORT SET_PORT INIT_PORT \
+        CLOSE_PORT MAP_EQ HW2SW_EQ CLOSE_HCA UNMAP_ICM UNMAP_ICM_AUX UNMAP_FA";
+    assert_eq!(names.join(" "), expected);
+}
+
+#[test]
+fn every_reset_opens_every_card_again_and_again() {
+    for options in ["card=cx3pro,flr=on", "card=cx3,flr=off", "card=cx2", "timing=real"] {
+        let locator = stepped(options);
+        for reset in [Reset::Soft, Reset::Soft, Reset::Reopen, Reset::Function, Reset::Soft] {
+            OpenOptions::new().reset(reset).open(&locator).unwrap().close().unwrap();
+            assert_left_clean(&locator);
+        }
+    }
+}
+
+#[test]
+fn a_failed_or_hung_command_is_named_and_the_card_opens_again() {
+    let mut names = commands();
+    names.sort();
+    names.dedup();
+    // As in Linux, a refusal of MOD_STAT_CFG is only a warning.
+    let faults = names
+        .iter()
+        .flat_map(|name| [("fail", name), ("hang", name)])
+        .filter(|&f| f != ("fail", &"MOD_STAT_CFG"));
+    for (fault, name) in faults {
+        let locator = stepped(&format!("{fault}={name}@1"));
+        let outcome = OpenOptions::new().open(&locator).and_then(Device::close);
+        let error = outcome.expect_err(&format!("{fault}={name}"));
+        assert!(
+            error.to_string().contains(name) && error.to_string().contains("stage"),
+            "{fault}={name}: {error}"
+        );
+        assert_eq!(matches!(error.root(), Error::Timeout { .. }), fault == "hang", "{error}");
+        assert_left_clean(&locator);
+        OpenOptions::new().open(&locator).unwrap().close().unwrap();
+    }
+}
+
+#[test]
+fn a_status_is_given_in_words() {
+    let rig = Rig::model("");
+    rig.card().inject("fail=SW2HW_CQ@1:0x0c".parse().unwrap());
+    assert_fails(
+        rig.device().completion_queue(1),
+        "SW2HW_CQ (0x80) failed with status 0x0c: context memory is missing",
+    );
+    rig.cq(1);
+}
+
+#[test]
+fn after_a_timeout_no_command_is_sent_and_nothing_is_freed() {
+    let mut rig = Rig::model("");
+    let region = rig.region(4096);
+    rig.card().inject("hang=SW2HW_CQ@1".parse().unwrap());
+    assert_fails(rig.device().completion_queue(1), "gave up on the firmware command SW2HW_CQ after 60s");
+    let (usage, commands) = (rig.device().usage(), rig.card().census().commands);
+    drop(region);
+    assert_fails(rig.device().port(1).unwrap().query(), "since SW2HW_CQ did not finish");
+    assert_eq!((rig.device().usage(), rig.card().census().commands, usage.cqs), (usage, commands, 1));
+    assert_fails(rig.close(), "SW2HW_CQ");
+}
+
+#[test]
+fn a_firmware_crash_is_reported_with_its_words() {
+    let mut rig = Rig::model("");
+    rig.card().inject("fatal=now".parse().unwrap());
+    rig.settle();
+    assert!(matches!(rig.device().check_health(), Err(Error::Fatal { words, .. }) if words.len() == 16));
+    assert_fails(rig.device().completion_queue(1), "fatal error");
+    assert_fails(rig.close(), "fatal error");
+}
+
+#[test]
+fn a_held_semaphore_is_named_and_no_reset_is_written() {
+    let options = OpenOptions::new().trace(|event| assert!(!matches!(event, trace::Event::Reset { .. })));
+    assert_fails(
+        options.open(&stepped("semaphore=held")),
+        "stage reset: gave up on the card's flash semaphore after 10s",
+    );
+}
+
+#[test]
+fn lost_interrupts_are_blamed_and_can_be_done_without() {
+    assert_fails(OpenOptions::new().open(&stepped("interrupts=lost")), "interrupt delivery is broken");
+    let rig = Rig::on(stepped("interrupts=lost"), OpenOptions::new().interrupts(false));
+    rig.expect_event(Event::PortActive(1));
+}
+
+#[test]
+fn a_connectx_2_has_no_64_byte_entries() {
+    let locator = stepped("card=cx2");
+    assert_fails(OpenOptions::new().cqe_size(CqeSize::Bytes64).open(&locator), "only 32-byte");
+    assert_left_clean(&locator);
+}
+
+/// Only the text is parsed: no test opens a card that it was not given.
+#[test]
+fn bad_names_are_explained() {
+    for name in ["", "03:00", "03:20.0", "eth0", "mlx4_x", "mlx5_0", "models"] {
+        assert_fails(name.parse::<Locator>(), "expected a PCI address such as 0000:03:00.0");
+    }
+    assert_fails("model:colour=red".parse::<Locator>(), "colour");
+    for (name, shown) in [(" 0A:00.0\r\n", "0000:0a:00.0"), ("mlx4_1", "mlx4_1"), ("model:card=cx3", "model")]
+    {
+        assert_eq!(name.parse::<Locator>().unwrap().to_string(), shown);
+    }
+}
