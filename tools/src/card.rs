@@ -1,0 +1,64 @@
+//! The flags that choose a card, and its life from opening to closing.
+
+use std::fmt;
+
+use anyhow::{Result, bail};
+use mlx4_vfio::{Device, Locator, OpenOptions, Profile, Reset};
+use serde::Serialize;
+
+use crate::terminal::{catch_interrupts, progress};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The card")]
+pub struct CardArgs {
+    /// A PCI address, mlx4_N, or model[:OPTION=VALUE,...] [default: the one card on vfio-pci, or the model on
+    /// a host without a ConnectX]
+    #[arg(short, long, visible_alias = "ib-dev")]
+    device: Option<Locator>,
+    /// How to reset the card: soft, reopen or function
+    #[arg(long, default_value_t)]
+    reset: Reset,
+    /// Look for events ten times a second, and leave MSI-X off
+    #[arg(long)]
+    no_interrupts: bool,
+}
+
+/// What a result was measured on. It heads every report.
+#[derive(Clone, Serialize)]
+pub struct Origin {
+    device: String,
+    /// If so, no rate in the report is a card's.
+    pub model: bool,
+    firmware: String,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = if self.model { " (a software model, not a card)" } else { "" };
+        write!(f, "device:     {}{kind}, firmware {}", self.device, self.firmware)
+    }
+}
+
+impl CardArgs {
+    /// Boots the card, runs `job`, and shuts the card down. A broken rule of the model is a failure.
+    pub fn run<T>(&self, profile: Profile, job: impl FnOnce(&Device, Origin) -> Result<T>) -> Result<T> {
+        catch_interrupts()?;
+        let locator = self.device.clone().map_or_else(Locator::discover, Ok)?;
+        let options = OpenOptions::new().profile(profile).reset(self.reset).interrupts(!self.no_interrupts);
+        progress(format_args!("resetting and booting {locator}"));
+        let device = options.open(&locator)?;
+        let firmware = device.identity().firmware.to_string();
+        let outcome =
+            job(&device, Origin { device: locator.to_string(), model: locator.is_model(), firmware });
+        let closed = device.close();
+
+        let broken = locator.model().map(|card| card.violations()).unwrap_or_default();
+        broken.iter().for_each(|violation| log::error!("the model reports: {violation}"));
+        let value = outcome?;
+        closed?;
+        if !broken.is_empty() {
+            bail!("the driver broke {} of the model's rules", broken.len());
+        }
+        Ok(value)
+    }
+}

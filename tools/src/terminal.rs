@@ -1,0 +1,46 @@
+//! Results, progress and Ctrl-C.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Context, Result, ensure};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+/// Prints a result. A reader that has gone, as `head` does, is no failure.
+pub fn print(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("writing to standard output"),
+    }
+}
+
+/// Prints to standard error. If that fails, there is nowhere left to say so.
+pub fn say(text: impl Display) {
+    drop(writeln!(io::stderr(), "{text}"));
+}
+
+/// Tells someone who is watching what the wait is for.
+pub fn progress(text: impl Display) {
+    if io::stderr().is_terminal() {
+        say(text);
+    }
+}
+
+static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+/// Makes the first SIGINT or SIGTERM fail [`check_interrupt`], so that the card is shut down in order.
+/// The second ends the process.
+pub fn catch_interrupts() -> Result<()> {
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(signal, 1, INTERRUPTED.clone())?;
+        signal_hook::flag::register(signal, INTERRUPTED.clone())?;
+    }
+    Ok(())
+}
+
+pub fn check_interrupt() -> Result<()> {
+    ensure!(!INTERRUPTED.load(Relaxed), "interrupted");
+    Ok(())
+}

@@ -1,0 +1,141 @@
+//! `mlx4ctl xrc`: many senders scatter messages over many SRQs of one port, and every message is checked.
+
+mod job;
+mod pattern;
+mod report;
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use mlx4_vfio::{Capabilities, Profile};
+
+use crate::card::CardArgs;
+use crate::link::{Activation, LinkArgs};
+use crate::terminal::print;
+use job::Job;
+use report::Report;
+
+/// Every queue takes at least one entry of a CQ, and no card has a larger CQ.
+const MAX_QUEUES: i64 = (1 << 22) - 2;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    shape: Shape,
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    card: CardArgs,
+    #[command(flatten)]
+    link: LinkArgs,
+}
+
+#[derive(Clone, Copy, clap::Args, serde::Serialize)]
+struct Shape {
+    /// Connections, each an initiator and a target
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(1..=MAX_QUEUES))]
+    senders: u32,
+    /// SRQs that the messages are scattered over
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u32).range(1..=MAX_QUEUES))]
+    #[serde(skip)]
+    srqs: u32,
+    /// Messages in all
+    #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u32).range(1..))]
+    messages: u32,
+    /// Bytes in each message
+    #[arg(long, value_name = "BYTES", default_value_t = 64, value_parser = value_parser!(u32).range(1..))]
+    size: u32,
+    /// Sends that each initiator may have outstanding
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u32).range(1..))]
+    tx_depth: u32,
+    /// Receives posted on each SRQ
+    #[arg(long, value_name = "N", default_value_t = 31, value_parser = value_parser!(u32).range(1..))]
+    rx_depth: u32,
+}
+
+impl Shape {
+    /// With the one that is destroyed.
+    fn all_srqs(&self) -> u32 {
+        self.srqs + 1
+    }
+
+    fn sends(&self) -> u64 {
+        u64::from(self.senders) * u64::from(self.tx_depth)
+    }
+
+    fn receives(&self) -> u64 {
+        u64::from(self.all_srqs()) * u64::from(self.rx_depth)
+    }
+
+    /// An upper bound on the bytes of buffers and rings. Each is rounded up to at most twice its size.
+    fn bytes(&self) -> u128 {
+        const WQE_AND_CQE: u128 = 256;
+        const LEAST_RING: u128 = 16 << 10;
+        let slots = u128::from(self.sends() + self.receives()) + u128::from(self.all_srqs());
+        slots * (u128::from(self.size) + WQE_AND_CQE)
+            + u128::from(self.senders + self.all_srqs()) * LEAST_RING
+    }
+
+    fn profile(&self) -> Profile {
+        const MOST_TRANSLATIONS: u128 = 1 << 30;
+        let least = Profile::default();
+        // Runs of entries are rounded up to a power of two as well.
+        let translations = (self.bytes() / 2048).min(MOST_TRANSLATIONS) as u32;
+        Profile::default()
+            .qps(least.qps.max(2 * self.senders))
+            .srqs(least.srqs.max(self.all_srqs()))
+            .regions(least.regions.max(self.all_srqs() + 1))
+            .translations(least.translations.max(translations))
+    }
+
+    /// Names the flag that asks too much, before anything is created.
+    fn check(&self, caps: &Capabilities) -> Result<()> {
+        let limits = [
+            ("--size", self.size.into(), caps.max_message_bytes),
+            ("--tx-depth", self.tx_depth.into(), caps.max_send_depth),
+            ("--rx-depth", self.rx_depth.into(), caps.max_srq_depth),
+            ("--senders times --tx-depth", self.sends(), caps.max_cq_capacity),
+            ("--srqs, and one more, times --rx-depth", self.receives(), caps.max_cq_capacity),
+        ];
+        for (flag, value, limit) in limits {
+            ensure!(value <= limit.into(), "{flag} is {value}, but the card's limit is {limit}");
+        }
+        if let Some(available) = available_memory() {
+            let (needed, available) = (self.bytes() >> 20, available >> 20);
+            ensure!(
+                needed <= available,
+                "the buffers need {needed} MiB, but {available} MiB is available; lower --size, --srqs or the depths"
+            );
+        }
+        Ok(())
+    }
+}
+
+fn available_memory() -> Option<u128> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let kib = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.split_whitespace().next()?;
+    kib.parse::<u128>().ok().map(|kib| kib << 10)
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let shape = args.shape;
+    let report = args.card.run(shape.profile(), |device, origin| {
+        shape.check(device.capabilities())?;
+        let link = args.link.bring_up(device, origin.model, 1)?;
+        let tally = Job::new(device, shape, &link)?.run();
+        let tally = match link.activation {
+            Activation::ForcedLoopback => tally.with_context(|| {
+                format!(
+                    "port {} has no link and does not loop back without one, so it needs a cable",
+                    link.port
+                )
+            }),
+            _ => tally,
+        }?;
+        Ok(Report { origin, link, shape, tally })
+    })?;
+    if args.json { print(serde_json::to_string_pretty(&report)?) } else { print(&report) }?;
+    let (misrouted, corrupt) = (report.tally.misrouted, report.tally.corrupt);
+    ensure!(misrouted == 0 && corrupt == 0, "{misrouted} messages were misrouted, and {corrupt} corrupt");
+    Ok(())
+}
