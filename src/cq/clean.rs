@@ -17,7 +17,7 @@ pub(super) fn clean(
     let mut removed = 0;
     for position in (0..count).rev() {
         let index = start.wrapping_add(position);
-        if ring.owned(index).is_some_and(|flags| discard(position, ring.get(index), Flags(flags))) {
+        if ring.get(index).is_some_and(|(cqe, flags)| discard(position, cqe, Flags(flags))) {
             removed += 1;
         } else if removed > 0 {
             ring.move_entry(index, index.wrapping_add(removed));
@@ -62,7 +62,7 @@ mod tests {
             let removed = clean(&mut ring, start, 6, |_, cqe, _| matches!(cqe.qpn().get(), 1 | 4 | 5));
             let left: Vec<_> = (removed..)
                 .map(|position| start.wrapping_add(position))
-                .map_while(|index| ring.owned(index).map(|flags| (ring.get::<Cqe>(index).qpn().get(), flags)))
+                .map_while(|index| ring.get::<Cqe>(index).map(|(cqe, flags)| (cqe.qpn().get(), flags)))
                 .collect();
             assert_eq!(left, [(0, 0), (2, 2), (3, 3)], "from {start:#x}, stride {stride}");
         }

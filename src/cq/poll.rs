@@ -54,14 +54,18 @@ impl CompletionQueue {
     /// error here: see [`Completion::status`].
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
-        let mut owned = self.ring.owned(self.index);
+        let mut next = self.peek();
         if self.handle.0.needs_poller() {
-            owned = self.attend();
+            next = if self.attend() { self.peek() } else { None };
         }
-        let Some(flags) = owned else { return Ok(None) };
-        let entry = Entry::read(self.ring.get(self.index), Flags(flags));
+        let Some(entry) = next else { return Ok(None) };
         self.consume(1);
         self.routes.complete(entry).map(Some)
+    }
+
+    #[inline(always)]
+    fn peek(&self) -> Option<Entry> {
+        self.ring.get(self.index).map(|(cqe, flags)| Entry::read(cqe, Flags(flags)))
     }
 
     /// Gives entries back to the card. This comes before their slots are freed, and not once a batch: a
@@ -76,17 +80,17 @@ impl CompletionQueue {
         barrier::after_writes();
     }
 
-    /// Acts on the inbox, then looks at the next entry again while no further note can arrive.
+    /// Acts on the inbox, and says whether there is a next entry while no further note can arrive.
     #[cold]
     #[inline(never)]
-    fn attend(&mut self) -> Option<u8> {
+    fn attend(&mut self) -> bool {
         let shared = self.handle.0.clone();
         shared.with_inbox(|inbox| {
             while !inbox.notes.is_empty() {
                 self.apply_notes(inbox);
                 inbox.release_consumed(self.index, self.ring.entries());
             }
-            self.ring.owned(self.index)
+            self.ring.is_written(self.index)
         })
     }
 

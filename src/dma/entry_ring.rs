@@ -63,24 +63,23 @@ impl EntryRing {
         unsafe { self.entry(index).add(LAST).cast().as_ref() }
     }
 
-    /// The entry's last byte without the owner bit, if the card has written the entry.
-    #[inline(always)]
-    pub(crate) fn owned(&self, index: u32) -> Option<u8> {
-        let lap = if index & self.entries == 0 { 0 } else { OWNER_BIT };
-        let last = self.last_byte(index).load(Relaxed) ^ lap;
-        // The rest of the entry, read earlier than this, could be the previous lap's.
-        barrier::after_reads();
-        (last & OWNER_BIT == 0).then_some(last)
+    /// Whether the card has written the entry. Any thread may ask.
+    pub(crate) fn is_written(&self, index: u32) -> bool {
+        self.get::<()>(index).is_some()
     }
 
-    /// Borrows an entry where the card wrote it. For the ring's one consumer, once [`EntryRing::owned`]
-    /// has passed the index; the borrow must end before the card is told that the entry is free.
+    /// Borrows an entry where the card wrote it, with its last byte less the owner bit. For the ring's one
+    /// consumer, and the borrow must end before the card is told that the entry is free.
     #[inline(always)]
-    pub(crate) fn get<T: FromBytes + Immutable + Unaligned>(&self, index: u32) -> &T {
+    pub(crate) fn get<T: FromBytes + Immutable + Unaligned>(&self, index: u32) -> Option<(&T, u8)> {
         const { assert!(size_of::<T>() <= LAST) };
+        let lap = if index & self.entries == 0 { 0 } else { OWNER_BIT };
+        let (entry, last) = (self.entry(index), self.last_byte(index).load(Relaxed) ^ lap);
+        // The rest of the entry, read earlier than this, could be the previous lap's.
+        barrier::after_reads();
         // SAFETY: any bytes are a valid `T` at any address. The card does not write an entry that it has
         // handed over, since overrun is never ignored, and `T` stops short of the byte that threads share.
-        unsafe { self.entry(index).cast().as_ref() }
+        (last & OWNER_BIT == 0).then(|| (unsafe { entry.cast().as_ref() }, last))
     }
 
     /// Copies one owned entry over another. The owner bit belongs to the position, so it stays.

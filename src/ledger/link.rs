@@ -73,7 +73,7 @@ impl CqShared {
             let start = self.consumer_index.get();
             let known =
                 inbox.remains.back().map(|remains| distance(start, remains.end)).filter(|&n| n <= entries);
-            let count = (known.unwrap_or(0)..entries).find(|&n| self.ring.owned(start + n).is_none());
+            let count = (known.unwrap_or(0)..entries).find(|&n| !self.ring.is_written(start + n));
             // The poller may have been finishing one entry, which the card could then have overwritten.
             if self.consumer_index.get() == start {
                 return (count != Some(0)).then(|| start + count.unwrap_or(entries));

@@ -1,35 +1,46 @@
 //! Pieces of regions, in the form in which work requests carry them.
 
+use std::mem::offset_of;
+
 use zerocopy::big_endian::{U32, U64};
+
+use crate::dma::Slot;
 
 layout! {
     /// One entry of a gather or scatter list.
-    pub(crate) struct DataSegment[16] {
+    struct DataSegment[16] {
         0x00 => byte_count: U32,
         0x04 => lkey: U32,
         0x08 => address: U64,
     }
 }
 
-impl DataSegment {
+/// A [`DataSegment`] in native integers, which stay in registers. Copied as bytes, it goes through the
+/// stack in pieces of another width, and the CPU stalls.
+#[derive(Clone, Copy)]
+pub(crate) struct Segment {
+    pub(super) byte_count: u32,
+    pub(super) lkey: u32,
+    pub(super) address: u64,
+}
+
+impl Segment {
+    pub(crate) const BYTES: usize = size_of::<DataSegment>();
     /// In a send's byte count: the bytes follow in the WQE itself.
     pub(crate) const INLINE: u32 = 1 << 31;
-    /// The key that ends a short scatter list.
-    const INVALID_LKEY: u32 = 0x100;
+    /// Ends a short scatter list, by a key that no region has.
+    pub(crate) const END_OF_LIST: Self = Self { byte_count: 0, lkey: 0x100, address: 0 };
 
+    /// Writes the segment at `at`. With `count_last`, the card sees the byte count only after the rest.
     #[inline(always)]
-    pub(super) fn new(byte_count: u32, lkey: u32, address: u64) -> Self {
-        Self {
-            byte_count: byte_count.into(),
-            lkey: lkey.into(),
-            address: address.into(),
-            ..zerocopy::FromZeros::new_zeroed()
+    pub(crate) fn write<const MIN: usize>(self, wqe: &mut Slot<'_, MIN>, at: usize, count_last: bool) {
+        wqe.put(at + offset_of!(DataSegment, address), &U64::new(self.address));
+        wqe.put(at + offset_of!(DataSegment, lkey), &U32::new(self.lkey));
+        if count_last {
+            wqe.commit(at + offset_of!(DataSegment, byte_count), self.byte_count);
+        } else {
+            wqe.put(at + offset_of!(DataSegment, byte_count), &U32::new(self.byte_count));
         }
-    }
-
-    #[inline(always)]
-    pub(crate) fn end_of_list() -> Self {
-        Self::new(0, Self::INVALID_LKEY, 0)
     }
 }
 
@@ -40,12 +51,12 @@ macro_rules! descriptor {
         /// It does not keep its region alive. Once the region is dropped, a request that uses it fails with
         /// [`Syndrome::LocalProtection`](crate::Syndrome::LocalProtection) and touches no memory.
         #[derive(Clone, Copy)]
-        pub struct $name(pub(crate) DataSegment);
+        pub struct $name(pub(crate) Segment);
 
         impl $name {
             /// Its length in bytes.
             pub fn len(&self) -> usize {
-                (self.0.byte_count.get() & !DataSegment::INLINE) as usize
+                (self.0.byte_count & !Segment::INLINE) as usize
             }
 
             /// Whether it has no bytes.
@@ -55,7 +66,7 @@ macro_rules! descriptor {
 
             /// The address by which the card knows its first byte. It is not a pointer.
             pub fn address(&self) -> u64 {
-                self.0.address.get()
+                self.0.address
             }
         }
 

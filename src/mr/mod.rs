@@ -5,7 +5,7 @@ mod mpt;
 mod pd;
 mod region;
 
-pub(crate) use descriptor::DataSegment;
+pub(crate) use descriptor::Segment;
 pub use descriptor::{Destination, Source};
 pub use pd::ProtectionDomain;
 pub use region::Region;

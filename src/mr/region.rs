@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::mpt::{self, Registration};
-use super::{DataSegment, Destination, ProtectionDomain, Source};
+use super::{Segment, Destination, ProtectionDomain, Source};
 use crate::dma::DmaBuf;
 use crate::error::{BoundsError, Result, check_range};
 use crate::hca::Object;
@@ -58,9 +58,9 @@ impl Region {
     #[inline(always)]
     pub fn source(&self, offset: usize, len: usize) -> Result<Source, BoundsError> {
         // A count of zero means 2 GiB to the card. Empty inline data is the way to say nothing.
-        let byte_count = if len == 0 { DataSegment::INLINE } else { len as u32 };
+        let byte_count = if len == 0 { Segment::INLINE } else { len as u32 };
         self.check(offset, len, len <= MAX_DESCRIPTOR)?;
-        Ok(Source(DataSegment::new(byte_count, self.key, self.address + offset as u64)))
+        Ok(Source(Segment { byte_count, lkey: self.key, address: self.address + offset as u64 }))
     }
 
     /// Describes `len` bytes at `offset` for a receive.
@@ -71,7 +71,7 @@ impl Region {
     #[inline(always)]
     pub fn destination(&self, offset: usize, len: usize) -> Result<Destination, BoundsError> {
         self.check(offset, len, (1..=MAX_DESCRIPTOR).contains(&len))?;
-        Ok(Destination(DataSegment::new(len as u32, self.key, self.address + offset as u64)))
+        Ok(Destination(Segment { byte_count: len as u32, lkey: self.key, address: self.address + offset as u64 }))
     }
 
     /// Copies `bytes` to `offset`.

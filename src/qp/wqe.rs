@@ -6,7 +6,6 @@
 
 use std::mem::offset_of;
 
-use zerocopy::IntoBytes;
 use zerocopy::big_endian::U32;
 
 use super::SendRequest;
@@ -15,7 +14,7 @@ use crate::dma::{PAGE, Slot, WorkRing};
 use crate::error::Result;
 use crate::hca::Hca;
 use crate::icm::Mtt;
-use crate::mr::{DataSegment, Source};
+use crate::mr::{Segment, Source};
 
 layout! {
     /// Starts every WQE.
@@ -32,7 +31,7 @@ layout! {
 pub(super) const BLOCK: usize = 64;
 const UNIT: usize = 16;
 const CONTROL: usize = size_of::<ControlSegment>();
-const SEGMENT: usize = size_of::<DataSegment>();
+const SEGMENT: usize = Segment::BYTES;
 const INLINE_HEADER: usize = 4;
 /// As rdma-core does, every WQE leaves room for the remote address of an RDMA request.
 const OVERHEAD: usize = CONTROL + 16;
@@ -76,13 +75,7 @@ pub(super) fn write(wqe: &mut Wqe<'_>, request: &SendRequest<'_>, transport_flag
 fn write_gather(wqe: &mut Wqe<'_>, start: usize, buffers: &[Source]) -> usize {
     for (index, Source(segment)) in buffers.iter().enumerate().rev() {
         let at = start + index * SEGMENT;
-        if at.is_multiple_of(BLOCK) {
-            let after_count = offset_of!(DataSegment, lkey);
-            wqe.put(at + after_count, &segment.as_bytes()[after_count..]);
-            wqe.commit(at, segment.byte_count.get());
-        } else {
-            wqe.put(at, segment);
-        }
+        segment.write(wqe, at, at.is_multiple_of(BLOCK));
     }
     start + buffers.len() * SEGMENT
 }
@@ -93,7 +86,7 @@ fn write_inline(wqe: &mut Wqe<'_>, mut at: usize, mut bytes: &[u8]) -> usize {
     while !bytes.is_empty() {
         let (piece, rest) = bytes.split_at(bytes.len().min(BLOCK - at % BLOCK - INLINE_HEADER));
         wqe.put(at + INLINE_HEADER, piece);
-        wqe.commit(at, DataSegment::INLINE | piece.len() as u32);
+        wqe.commit(at, Segment::INLINE | piece.len() as u32);
         (at, bytes) = (at + INLINE_HEADER + piece.len(), rest);
     }
     at
@@ -123,7 +116,7 @@ pub(super) fn invalidate<const MIN: usize>(ring: &mut WorkRing<MIN>) {
 
 /// The send ring of a QP that never sends, with its slots and stride. It is the one that Linux gives it.
 pub(crate) fn idle_ring(hca: &Hca) -> Result<(Mtt, u32, usize)> {
-    const STRIDE: usize = 64;
+    const STRIDE: usize = 32;
     const SLOTS: u32 = (PAGE / STRIDE) as u32;
     let (memory, mtt) = hca.ring_memory(PAGE)?;
     invalidate(&mut WorkRing::<STRIDE>::new(memory, 0, SLOTS, STRIDE));

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use zerocopy::big_endian::U16;
 
 use crate::dma::{Record, WorkRing, barrier};
-use crate::mr::{DataSegment, Destination};
+use crate::mr::{Segment, Destination};
 
 layout! {
     /// Starts every WQE. A scatter list follows.
@@ -14,7 +14,7 @@ layout! {
     }
 }
 
-const SEGMENT: usize = size_of::<DataSegment>();
+const SEGMENT: usize = Segment::BYTES;
 pub(super) const MIN_STRIDE: usize = size_of::<Link>() + SEGMENT;
 
 pub(super) fn stride(buffers: u32) -> usize {
@@ -38,7 +38,7 @@ impl WqeList {
             wqe.put(offset_of!(Link, next), &U16::new(((index + 1) % slots) as u16));
             (size_of::<Link>()..stride)
                 .step_by(SEGMENT)
-                .for_each(|at| wqe.put(at, &DataSegment::end_of_list()));
+                .for_each(|at| Segment::END_OF_LIST.write(&mut wqe, at, false));
         }
         Self { ring, record, next: 0, posted: 0 }
     }
@@ -55,11 +55,11 @@ impl WqeList {
         let mut wqe = self.ring.slot(index.into());
         let mut at = size_of::<Link>();
         for buffer in buffers {
-            wqe.put(at, &buffer.0);
+            buffer.0.write(&mut wqe, at, false);
             at += SEGMENT;
         }
         if at < stride {
-            wqe.put(at, &DataSegment::end_of_list());
+            Segment::END_OF_LIST.write(&mut wqe, at, false);
         }
     }
 

@@ -1,3 +1,54 @@
-//! The command line of the mlx4-vfio driver.
+//! `mlx4ctl`: the command line of the mlx4-vfio driver. It uses only the driver's public API.
 
-fn main() {}
+mod card;
+mod info;
+mod link;
+mod serve;
+mod terminal;
+mod trace;
+mod xrc;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Runs Mellanox ConnectX-3 cards from user space, through VFIO.
+#[derive(Parser)]
+#[command(version, after_help = "Set RUST_LOG=info, debug or trace to see what the driver does.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Scatter messages over many XRC SRQs, and verify each payload and where it arrived
+    #[command(after_help = "Example: mlx4ctl xrc -d 03:00.0 --senders 8 --srqs 4096 --messages 1000000")]
+    Xrc(xrc::Args),
+    /// Show what ibv_devinfo and ibstat would
+    #[command(after_help = "Example: mlx4ctl info -d model:card=cx3 -v")]
+    Info(info::Args),
+    /// Offer modelled cards to QEMU or to other processes
+    #[command(subcommand)]
+    Model(serve::Command),
+    /// Print and compare what --trace recorded
+    #[command(subcommand)]
+    Trace(trace::Command),
+}
+
+fn main() -> ExitCode {
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
+    let outcome = match Cli::parse().command {
+        Command::Xrc(args) => xrc::run(&args),
+        Command::Info(args) => info::run(&args),
+        Command::Model(command) => command.run(),
+        Command::Trace(command) => command.run(),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::say(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
