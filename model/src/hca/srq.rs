@@ -45,8 +45,6 @@ impl Hca {
         ranged(mailbox, srqc::SRQN, srqn..=srqn)?;
         let log_slots = ranged(mailbox, srqc::LOG_SIZE, 1..=self.figures.cap(dev_cap::LOG_MAX_SRQ_SIZE))?;
         let log_stride = ranged(mailbox, srqc::LOG_STRIDE, 1..=MAX_RECEIVE_WQE.ilog2() - 4)? + 4;
-        // A plain SRQ needs a domain too, one that no QP has: initiators have 0.
-        let xrcd = ranged(mailbox, srqc::XRCD, self.figures.cap(dev_cap::RESERVED_XRCDS)..=u16::MAX.into())?;
         let mut context = Box::new([0; srqc::SIZE]);
         context.copy_from_slice(mailbox);
         self.serial = self.serial.wrapping_add(1);
@@ -58,7 +56,7 @@ impl Hca {
             cqn: if srqc::CQN.is_set(mailbox) { self.check_cq(mailbox, srqc::CQN)? } else { 0 },
             serial: self.serial,
             users: 0,
-            xrcd: xrcd as u16,
+            xrcd: srqc::XRCD.get(mailbox) as u16,
             head: 0,
             taken: 0,
             limit: srqc::LIMIT.get(mailbox) as u16,

@@ -150,9 +150,8 @@ impl Qp {
         hca.check_cq(&context, qpc::SEND_CQN)?;
         hca.check_cq(&context, qpc::RECEIVE_CQN)?;
 
-        let (xrcd, plain) = (qpc::XRCD.get32(&context), hca.figures.cap(dev_cap::RESERVED_XRCDS));
-        let is_target = service == service::XRC && xrcd != 0;
-        require!(!is_target || xrcd >= plain, XRC_DOMAIN in qpc::XRCD, "domain {xrcd} is reserved");
+        // Any domain but 0 will do: Linux counts them from 1, whatever the card reserves.
+        let is_target = service == service::XRC && qpc::XRCD.is_set(&context);
         let uses_srq = qpc::USES_SRQ.is_set(&context);
         if uses_srq {
             let srqn = qpc::SRQN.get32(&context);

@@ -52,8 +52,9 @@ impl Qp {
         let is_xrc = self.service == service::XRC;
         let own = Source { srq: None, cqn: self.get(qpc::RECEIVE_CQN), domain: self.domain() };
         let Some(srqn) = (if is_xrc { Some(srqn) } else { self.srqn() }) else { return Ok(own) };
-        let srq =
-            hca.objects.srqs.get(srqn).filter(|srq| !is_xrc || u32::from(srq.xrcd) == self.get(qpc::XRCD));
+        // Domain 0 is that of initiators, and under Linux that of plain SRQs too.
+        let shares_domain = |xrcd: u16| xrcd != 0 && u32::from(xrcd) == self.get(qpc::XRCD);
+        let srq = hca.objects.srqs.get(srqn).filter(|srq| !is_xrc || shares_domain(srq.xrcd));
         let srq = srq.ok_or(Failure::Code(syndrome::REMOTE_INVALID_REQUEST))?;
         require!(!is_xrc || srq.cqn != 0, XRC_DOMAIN in srqc::XRCD, "a peer reached plain SRQ {srqn:#x}, which shares the QP's domain");
         Ok(Source {

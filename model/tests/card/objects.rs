@@ -15,7 +15,6 @@ fn a_context_is_checked_field_by_field() {
     for (field, value, rule) in [
         (srqc::SRQN, 0x40, "field-range"),
         (srqc::LOG_STRIDE, 0, "field-range"),
-        (srqc::XRCD, 0, "field-range"),
         (srqc::PD, 1, "field-range"),
         (srqc::CQN, 0x1ff, "object-missing"),
         (srqc::MTT_ADDRESS, 0x8, "mtt-entry"),

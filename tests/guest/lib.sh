@@ -1,0 +1,104 @@
+# What scenarios can use in the guest.
+# shellcheck shell=sh disable=SC2034,SC3043
+
+CARD0=0000:01:00.0
+CARD1=0000:02:00.0
+
+fail() {
+    echo "failed: $*"
+    exit 1
+}
+
+# A line that the runner shows even if the scenario passes.
+note() { echo "note: $*"; }
+
+# Busybox's own modprobe, which its shell prefers, ignores soft dependencies.
+modprobe() { /usr/sbin/modprobe "$@"; }
+
+# has FILE PATTERN...: each extended regular expression matches a line.
+has() {
+    local file="$1" pattern
+    shift
+    for pattern; do
+        grep -Eq -- "$pattern" "$file" || { cat "$file"; fail "$file lacks: $pattern"; }
+    done
+}
+
+# within SECONDS COMMAND...: repeats the command until it succeeds.
+within() {
+    local end=$(($(date +%s) + $1))
+    shift
+    until "$@"; do
+        [ "$(date +%s)" -le $end ] || fail "gave up waiting for: $*"
+        sleep 0.1
+    done
+}
+
+ask_host() {
+    local reply
+    { stty raw -echo && echo "$*" >&0 && read -r -t 20 reply; } <>/dev/ttyS1
+    [ "${reply##* }" = status=0 ] || fail "$*: $reply"
+    echo "${reply% *}"
+}
+
+# inject CARD FAULT, where CARD is 0 or 1.
+inject() { ask_host inject "$1" "$2" >/dev/null; }
+
+# census CARD KEY: one of the model's counts, such as commands or dma_bytes.
+census() { ask_host census "$1" | sed "s/.*\"$2\":\([0-9]*\).*/\1/"; }
+
+# use_vfio ADDRESS...: gives cards to vfio-pci. Call it before load_linux.
+use_vfio() {
+    local card
+    modprobe -a vfio-pci vfio_iommu_type1
+    for card; do
+        echo vfio-pci >"/sys/bus/pci/devices/$card/driver_override"
+        echo "$card" >/sys/bus/pci/drivers_probe
+    done
+}
+
+# Loads Linux's driver, with default parameters, on every card that has no other.
+load_linux() {
+    modprobe -a mlx4_core mlx4_ib ib_uverbs ib_umad
+    [ -d /sys/class/infiniband/mlx4_0 ] || fail "Linux's driver did not take a card"
+}
+
+# Fails if the kernel has logged a warning or worse since the last `dmesg -c`.
+kernel_is_quiet() {
+    ! dmesg -r | grep '^<[0-4]>' || fail "the kernel complained"
+}
+
+# port_is DEVICE STATE, of port 1.
+port_is() { grep -q "$2" "/sys/class/infiniband/$1/ports/1/state"; }
+
+# Starts opensm on port 1 of mlx4_0. The model sends no traps, so it sweeps often.
+start_opensm() {
+    within 20 port_is mlx4_0 'INIT\|ACTIVE'
+    opensm --log_file /tmp/opensm.log --sweep 1 --guid "0x$(cut -d: -f5- /sys/class/infiniband/mlx4_0/ports/1/gids/0 | tr -d :)" >/tmp/opensm 2>&1 &
+}
+
+# Both cards on Linux's driver, with their first ports active.
+linux_fabric() {
+    load_linux
+    start_opensm
+    within 60 port_is mlx4_0 ACTIVE
+    within 60 port_is mlx4_1 ACTIVE
+}
+
+# Whether something listens on this TCP port.
+listens() { grep -qs ":$(printf %04X "$1") [0:]* 0A" /proc/net/tcp /proc/net/tcp6; }
+
+# both_ends COMMAND...: runs a stock test as server on mlx4_0 and as client on mlx4_1.
+# Their output is left in /tmp/server and /tmp/client.
+both_ends() {
+    local server status=0
+    tcp_port=$((${tcp_port:-18000} + 1))
+    echo "$*"
+    timeout 60 "$@" -d mlx4_0 -p $tcp_port >/tmp/server 2>&1 &
+    server=$!
+    (within 20 listens $tcp_port) && timeout 60 "$@" -d mlx4_1 -p $tcp_port 127.0.0.1 >/tmp/client 2>&1 || status=1
+    wait $server || status=1
+    # The examples only print what their payload check finds.
+    ! grep -q 'invalid data' /tmp/server /tmp/client || status=1
+    [ $status = 0 ] || { cat /tmp/server /tmp/client; fail "$*"; }
+}
