@@ -27,7 +27,7 @@ layout! {
     page, 0x10 {
         ICM_ADDRESS = 0x00[63:0] Address;
         BUS_ADDRESS = 0x08[63:12] Address;
-        LOG_PAGES = 0x0c[5:0];
+        LOG_PAGES = 0x0c[5:0] Address;
     }
 }
 

@@ -48,7 +48,7 @@ pub mod wqe;
 pub enum Kind {
     /// A setting or a size.
     Value,
-    /// An address on the bus, in a region or in context memory.
+    /// An address, or something else that depends only on where things lie.
     Address,
     /// An object's number or a key.
     Number,

@@ -1,0 +1,201 @@
+//! `mlx4ctl model` and `mlx4ctl trace`, with a bare vfio-user client for a driver.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::time::Duration;
+
+use tempfile::TempDir;
+use vfio_user::Client;
+
+const BAR0: u32 = 0;
+const CONFIG: u32 = 7;
+const HCR: u64 = 0x80680;
+const MAILBOX: u64 = 0x10_0000;
+const QUERY_FW: u32 = 0x04;
+
+/// The exit status, and both outputs together.
+fn mlx4ctl(directory: &Path, arguments: &str) -> (Option<i32>, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_mlx4ctl"));
+    let output = command.current_dir(directory).args(arguments.split_whitespace()).output().unwrap();
+    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+struct Served {
+    directory: TempDir,
+    server: Child,
+    log: BufReader<ChildStderr>,
+}
+
+impl Served {
+    fn start() -> Served {
+        let directory = TempDir::new().unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_mlx4ctl"));
+        command.args("model serve --socket card --card cx3 --trace trace".split(' '));
+        let mut server = command.current_dir(&directory).stderr(Stdio::piped()).spawn().unwrap();
+        let (mut log, mut line) = (BufReader::new(server.stderr.take().unwrap()), String::new());
+        log.read_line(&mut line).unwrap();
+        assert!(line.contains("listening on card"), "{line}");
+        Served { directory, server, log }
+    }
+
+    fn run(&self, arguments: &str) -> (Option<i32>, String) {
+        mlx4ctl(self.directory.path(), arguments)
+    }
+
+    fn client(&self) -> Client {
+        Client::new(&self.directory.path().join("card")).unwrap()
+    }
+
+    /// Ends the server as Ctrl-C would, and returns its exit status and its log.
+    fn stop(&mut self) -> (Option<i32>, String) {
+        let interrupt = format!("kill -INT {}", self.server.id());
+        assert!(Command::new("sh").args(["-c", &interrupt]).status().unwrap().success());
+        let mut log = String::new();
+        self.log.read_to_string(&mut log).unwrap();
+        (self.server.wait().unwrap().code(), log)
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        let _ = self.server.kill();
+        let _ = self.server.wait();
+    }
+}
+
+/// Runs QUERY_FW as the first command after a reset. Returns its status and the start of its mailbox.
+fn query_fw(client: &mut Client) -> (u8, [u8; 8]) {
+    let memory = tempfile::tempfile().unwrap();
+    memory.set_len(0x3000).unwrap();
+    client.dma_map(0x2000, MAILBOX, 0x1000, memory.as_raw_fd()).unwrap();
+    client.region_write(CONFIG, 4, &[6, 0]).unwrap();
+    for (offset, dword) in
+        (HCR..).step_by(4).zip([0, 0, 0, 0, MAILBOX as u32, 0, 1 << 23 | 1 << 21 | QUERY_FW])
+    {
+        client.region_write(BAR0, offset, &dword.to_be_bytes()).unwrap();
+    }
+    let ended = (0..10_000).find_map(|_| {
+        std::thread::sleep(Duration::from_millis(1));
+        let mut last = [0; 4];
+        client.region_read(BAR0, HCR + 0x18, &mut last).unwrap();
+        (last[1] & 0x80 == 0).then_some(last[0])
+    });
+    let mut mailbox = [0; 8];
+    memory.read_exact_at(&mut mailbox, 0x2000).unwrap();
+    (ended.unwrap(), mailbox)
+}
+
+#[test]
+fn the_server_outlives_clients_that_vanish_or_talk_nonsense() {
+    let mut served = Served::start();
+    // 1542 pages, and firmware 2.11.500.
+    let expected = (0, [0x06, 0x06, 0, 2, 0x01, 0xf4, 0, 11]);
+    let greeting_without_text = [&[0, 0, 1, 0, 20][..], &[0; 15]].concat();
+    let long_read = [&[0, 0, 9, 0, 32][..], &[0; 23], &[0xff; 4]].concat();
+    for nonsense in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[1], &greeting_without_text, &long_read] {
+        assert_eq!(query_fw(&mut served.client()), expected);
+        UnixStream::connect(served.directory.path().join("card")).unwrap().write_all(nonsense).unwrap();
+    }
+    assert_eq!(query_fw(&mut served.client()), expected);
+    let (status, log) = served.stop();
+    assert_eq!(status, Some(0), "{log}");
+    assert!(!served.directory.path().join("card").exists());
+}
+
+#[test]
+fn faults_arrive_while_it_serves_and_broken_rules_are_printed() {
+    let mut served = Served::start();
+    assert_eq!(served.run("model inject --socket card fail=QUERY_FW:0x30"), (Some(0), String::new()));
+    assert_eq!(served.run("model inject --socket card colour=red").0, Some(2));
+    assert_eq!(served.run("model serve --socket card").0, Some(1), "the socket is in use");
+    let mut client = served.client();
+    assert_eq!(query_fw(&mut client).0, 0x30);
+    assert!(served.run("model census --socket card").1.contains(r#""dma_bytes":4096"#));
+    client.region_write(BAR0, 0x7c000, &[0; 4]).unwrap();
+    let (status, log) = served.stop();
+    assert_eq!(status, Some(1));
+    assert!(log.contains("card 0: broken rule register-access: BAR0 + 0x7c000"), "{log}");
+    assert_eq!(served.run("model census --socket card").0, Some(1));
+}
+
+#[test]
+fn a_recorded_trace_shows_its_fields() {
+    let mut served = Served::start();
+    query_fw(&mut served.client());
+    served.stop();
+    let (status, text) = served.run("trace show trace");
+    assert_eq!(status, Some(0));
+    for expected in
+        ["QUERY_FW op_modifier=0", "-> status=0x00", " pages = 0x606\n", " minor = 0xb\n", " unnamed@0x10 = "]
+    {
+        assert!(text.contains(expected), "{expected} in {text}");
+    }
+}
+
+const HEADER: &str = "{\"format\":\"mlx4-trace\",\"version\":1}\n";
+
+/// A trace of one SW2HW_SRQ whose context starts so.
+fn srq_trace(context: &str) -> String {
+    let command = r#""event":"command","name":"SW2HW_SRQ","opcode":53,"op_modifier":0,"in_modifier":64"#;
+    format!(
+        "{HEADER}{{\"us\":0,{command},\"in_param\":\"00\",\"mailbox\":\"{}\"}}\n",
+        context.replace(' ', "")
+    )
+}
+
+fn with_files(files: &[(&str, &str)], arguments: &str) -> (Option<i32>, String) {
+    let directory = TempDir::new().unwrap();
+    files.iter().for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
+    mlx4ctl(directory.path(), arguments)
+}
+
+#[test]
+fn a_diff_ignores_numbers_and_finds_every_other_bit() {
+    let reference = srq_trace("06000040 01000005 00000080");
+    for (context, expected) in [
+        ("06000077 01000009 00000091", &[][..]),
+        ("07000040 01000005 00000080", &["log_size 0x6 | 0x7"]),
+        ("06000040 01000005 00000000 00000080", &["cqn set | 0", "unnamed@0xc absent | 0x80"]),
+    ] {
+        let (status, text) = with_files(&[("a", &reference), ("b", &srq_trace(context))], "trace diff a b");
+        let lines = text.lines().filter_map(|line| line.strip_prefix("  SW2HW_SRQ"));
+        let found: Vec<_> = lines.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+        assert_eq!(found, expected);
+        assert_eq!(status, Some((!expected.is_empty()).into()));
+    }
+}
+
+#[test]
+fn known_differences_must_each_explain_something() {
+    let (a, b) = (srq_trace("06"), srq_trace("07"));
+    for (known, status, expected) in [
+        ("# A comment.\nSW2HW_* log_size,log_stride Sizes differ.", 0, "compared"),
+        ("SW2HW_SRQ log_stride Not this one.", 1, "differ in 1 places"),
+        ("SW2HW_SRQ log_size Sizes differ.\nINIT_HCA * Stale.", 1, "remove them: 2"),
+        ("SW2HW_SRQ log_size", 1, "needs subjects, fields and a reason"),
+    ] {
+        let (code, text) =
+            with_files(&[("a", &a), ("b", &b), ("known", known)], "trace diff a b --known known");
+        assert!(code == Some(status) && text.contains(expected), "{known}: {text}");
+    }
+}
+
+#[test]
+fn a_trace_may_be_cut_short_but_not_be_something_else() {
+    let whole = srq_trace("06");
+    for (trace, status, expected) in [
+        (format!("{whole}{{\"us\":1,\"eve"), 0, "log_size = 0x6"),
+        (format!("{HEADER}{{\"us\":1,\"event\":\"later\"}}\n"), 0, "does not know"),
+        (format!("{whole}nonsense\n"), 1, "line 3 of t is not a record"),
+        (whole.replace("\"version\":1", "\"version\":2"), 1, "version 2"),
+        (String::new(), 1, "not a trace"),
+        ("x".repeat(1 << 20), 1, "not a trace"),
+    ] {
+        let (code, text) = with_files(&[("t", &trace)], "trace show t");
+        assert!(code == Some(status) && text.contains(expected), "{expected}: {text}");
+    }
+}
