@@ -115,7 +115,8 @@ impl Card {
         self.with(|device| device.hca.bus.map(iova, memory))
     }
 
-    /// Removes the mappings that lie wholly in a range, and returns their bytes. The card never touches them again.
+    /// Removes the mappings that lie wholly in a range, and returns their bytes.
+    /// The card never touches them again.
     pub fn unmap_dma(&self, iova: u64, size: u64) -> u64 {
         self.with(|device| device.hca.bus.unmap(iova, size))
     }

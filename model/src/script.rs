@@ -78,7 +78,8 @@ impl<'a> Script<'a> {
             .map_err(|failure| explain(hca, failure, format_args!("SRQ {srqn:#x}")))
     }
 
-    /// Completes a receive as if a SEND of `len` bytes for `srqn` had arrived, and returns its first scatter entry.
+    /// Completes a receive as if a SEND of `len` bytes for `srqn` had arrived.
+    /// Returns its first scatter entry.
     ///
     /// # Errors
     /// If the QP cannot receive, the SRQ is not its own or in its domain, no WQE is posted, a key

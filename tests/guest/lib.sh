@@ -1,5 +1,5 @@
 # What scenarios can use in the guest.
-# shellcheck shell=sh disable=SC2034,SC3043
+# shellcheck shell=sh disable=SC2034,SC3043,SC3045
 
 CARD0=0000:01:00.0
 CARD1=0000:02:00.0

@@ -166,7 +166,8 @@ fn answer(card: &Card, mut stream: &UnixStream) -> io::Result<()> {
         let counts = serde_json::json!({
             "commands": census.commands, "packets": census.packets,
             "qps": census.qps, "srqs": census.srqs, "cqs": census.cqs, "eqs": census.eqs, "mpts": census.mpts,
-            "dma_bytes": census.dma_bytes, "dma_mappings": census.dma_mappings, "lent_bytes": census.lent_bytes,
+            "dma_bytes": census.dma_bytes, "dma_mappings": census.dma_mappings,
+            "lent_bytes": census.lent_bytes,
         });
         return writeln!(stream, "ok {counts}");
     }

@@ -66,7 +66,11 @@ impl Device {
         register.bytes = bytes;
         if hcr::GO.is_set(&bytes) {
             // Firmware does not see a command with the wrong toggle.
-            require!(toggled, COMMAND_TOGGLE in hcr::TOGGLE, "it must be 1 after a reset, and then alternate");
+            require!(
+                toggled,
+                COMMAND_TOGGLE in hcr::TOGGLE,
+                "it must be 1 after a reset, and then alternate"
+            );
             let timing = self.hca.figures.timing;
             let takes = match Command::by_opcode(hcr::OPCODE.get(&bytes) as u16).map(|command| command.op) {
                 Some(Op::RunFw) => timing.run_fw,

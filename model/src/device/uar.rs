@@ -68,7 +68,11 @@ impl Device {
         require!(at == wqe.len(), DOORBELL, "a BlueFlame write at byte {at}, after {} bytes", wqe.len());
         wqe.extend(from);
         let size = control::SIZE_16.get(&wqe) as usize * 16;
-        require!(size as u64 <= BLUEFLAME_BUFFER, DOORBELL in control::SIZE_16, "{size} bytes do not fit a BlueFlame buffer");
+        require!(
+            size as u64 <= BLUEFLAME_BUFFER,
+            DOORBELL in control::SIZE_16,
+            "{size} bytes do not fit a BlueFlame buffer"
+        );
         if wqe.len() < size.max(1).next_multiple_of(64) {
             self.uars.blueflame.insert(buffer, wqe);
             return Ok(());

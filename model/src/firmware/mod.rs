@@ -69,7 +69,11 @@ impl Call {
         let mut mailbox = vec![0; layout.size];
         if command.takes_pages() {
             let (count, most) = (self.in_modifier as usize, PAGE as usize / page::SIZE);
-            require!((1..=most).contains(&count), PAGE_LIST in hcr::IN_MODIFIER, "a mailbox holds 1 to {most} pages, not {count}");
+            require!(
+                (1..=most).contains(&count),
+                PAGE_LIST in hcr::IN_MODIFIER,
+                "a mailbox holds 1 to {most} pages, not {count}"
+            );
             mailbox.resize(count * page::SIZE, 0);
         }
         // These two take nothing from the mailbox that Linux gives them.
@@ -90,7 +94,11 @@ impl Call {
             "{}",
             out_of_order(hca.stage, *command.stages.start())
         );
-        require!(command.modifiers >> modifier & 1 != 0, COMMAND_PARAMETER in hcr::OP_MODIFIER, "it cannot be {modifier}");
+        require!(
+            command.modifiers >> modifier & 1 != 0,
+            COMMAND_PARAMETER in hcr::OP_MODIFIER,
+            "it cannot be {modifier}"
+        );
         let has_output = command.output(modifier).is_some();
         if has_output {
             check_mailbox(hca, self.out_param).map_err(|failure| failure.in_field(hcr::OUT_PARAM))?;

@@ -68,7 +68,11 @@ impl Hca {
         self.check_uar(mailbox, cqc::UAR)?;
         self.check_record(mailbox, cqc::DOORBELL_RECORD, 8)?;
         let eqn = cqc::EQN.get32(mailbox);
-        require!(self.objects.eqs.get(eqn).is_some(), OBJECT_MISSING in cqc::EQN, "the card does not own EQ {eqn:#x}");
+        require!(
+            self.objects.eqs.get(eqn).is_some(),
+            OBJECT_MISSING in cqc::EQN,
+            "the card does not own EQ {eqn:#x}"
+        );
         let ring = self.cq_ring(mailbox)?;
         if prepared {
             require!(
@@ -176,7 +180,11 @@ impl Hca {
     /// Checks that a context names a CQ that the card owns.
     pub fn check_cq(&self, context: &[u8], field: Field) -> Checked<u32> {
         let cqn = field.get32(context);
-        require!(self.objects.cqs.get(cqn).is_some(), OBJECT_MISSING in field, "the card does not own CQ {cqn:#x}");
+        require!(
+            self.objects.cqs.get(cqn).is_some(),
+            OBJECT_MISSING in field,
+            "the card does not own CQ {cqn:#x}"
+        );
         Ok(cqn)
     }
 
@@ -273,7 +281,11 @@ impl Hca {
         let cq = self.objects.cqs.get_mut(cqn);
         let cq =
             cq.ok_or_else(|| rules::DOORBELL.broken(format_args!("the card does not own CQ {cqn:#x}")))?;
-        require!(cqc::UAR.get32(&cq.context) == uar, DOORBELL in cqc::UAR, "CQ {cqn:#x} belongs to another UAR");
+        require!(
+            cqc::UAR.get32(&cq.context) == uar,
+            DOORBELL in cqc::UAR,
+            "CQ {cqn:#x} belongs to another UAR"
+        );
         let (sequence, command) = (u64::from(high >> 28), high >> 24 & 0xf);
         require!(matches!(command, 1 | 2), DOORBELL, "{command} is no way to arm CQ {cqn:#x}");
         // The sequence number counts events from 1. With the one before, software has an event still to read.

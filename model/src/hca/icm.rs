@@ -66,18 +66,34 @@ impl Hca {
             only_named_bits(&page::LAYOUT, entry)?;
             let size = PAGE << rules::ranged(entry, page::LOG_PAGES, 0..=31)?;
             let (address, iova) = (page::ICM_ADDRESS.get(entry), page::BUS_ADDRESS.in_place(entry));
-            require!(iova.is_multiple_of(size), PAGE_LIST in page::BUS_ADDRESS, "{iova:#x} is not aligned to {size:#x}");
+            require!(
+                iova.is_multiple_of(size),
+                PAGE_LIST in page::BUS_ADDRESS,
+                "{iova:#x} is not aligned to {size:#x}"
+            );
             self.bus.probe(iova, size).map_err(|failure| failure.in_field(page::BUS_ADDRESS))?;
             if area == Area::Context {
                 let field = page::ICM_ADDRESS;
                 let end = self.icm.size.unwrap_or(0);
-                require!(address.is_multiple_of(size), PAGE_LIST in field, "{address:#x} is not aligned to {size:#x}");
-                require!(address < end + CHUNK, PAGE_LIST in field, "{address:#x} is past ICM's size, {end:#x}");
+                require!(
+                    address.is_multiple_of(size),
+                    PAGE_LIST in field,
+                    "{address:#x} is not aligned to {size:#x}"
+                );
+                require!(
+                    address < end + CHUNK,
+                    PAGE_LIST in field,
+                    "{address:#x} is past ICM's size, {end:#x}"
+                );
             }
             for offset in (0..size).step_by(PAGE as usize) {
                 let iova = iova + offset;
                 let fresh = !self.icm.lent.contains_key(&iova) && lent.insert(iova, area).is_none();
-                require!(fresh, PAGE_LIST in page::BUS_ADDRESS, "the card already holds the page at {iova:#x}");
+                require!(
+                    fresh,
+                    PAGE_LIST in page::BUS_ADDRESS,
+                    "the card already holds the page at {iova:#x}"
+                );
                 if area == Area::Context {
                     let address = address + offset;
                     let fresh =

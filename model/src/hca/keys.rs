@@ -10,7 +10,7 @@ use crate::layout::boot::dev_cap;
 use crate::layout::context::mpt;
 use crate::layout::queue::syndrome;
 use crate::layout::wqe::{data, fast_register};
-use crate::rules::{Checked, Failure, only_named_bits, ranged, require};
+use crate::rules::{Checked, Failure, only_named_bits, ranged, require, unmodelled};
 
 /// The statuses of an MPT. Linux hands over an ordinary region as `SOFTWARE`.
 const VALID: u32 = 0x0;
@@ -64,13 +64,21 @@ impl Hca {
         self.claim(Class::Mpt, index)?;
         only_named_bits(&mpt::LAYOUT, mailbox)?;
         require!(mpt::REGION.is_set(mailbox), NOT_MODELLED in mpt::REGION, "the model lacks memory windows");
-        crate::rules::unmodelled(mailbox, &[mpt::BOUND_TO_QP, mpt::MTT_REPEAT, mpt::FIRST_BYTE_OFFSET])?;
+        unmodelled(mailbox, &[mpt::BOUND_TO_QP, mpt::MTT_REPEAT, mpt::FIRST_BYTE_OFFSET])?;
         self.check_pd(mailbox, mpt::PD)?;
         let key = mpt::KEY.get32(mailbox);
-        require!(self.mpt_index(key.rotate_left(8)) == index, FIELD_RANGE in mpt::KEY, "{key:#x} names another entry");
+        require!(
+            self.mpt_index(key.rotate_left(8)) == index,
+            FIELD_RANGE in mpt::KEY,
+            "{key:#x} names another entry"
+        );
 
         let status = mpt::STATUS.get32(mailbox);
-        require!(matches!(status, VALID | FREE | SOFTWARE), FIELD_RANGE in mpt::STATUS, "{status:#x} is no status");
+        require!(
+            matches!(status, VALID | FREE | SOFTWARE),
+            FIELD_RANGE in mpt::STATUS,
+            "{status:#x} is no status"
+        );
         let mtts = if status == FREE {
             Some(ranged(mailbox, mpt::MTT_COUNT, 1..=u32::MAX)?.into())
         } else if mpt::PHYSICAL.is_set(mailbox) {
@@ -197,7 +205,7 @@ impl Hca {
         let index = self.mpt_index(key);
         let mut region = *self.objects.mpts.get(index).ok_or(Failure::Code(syndrome::BIND))?;
         let log_page = ranged(segment, wqe::LOG_PAGE_SIZE, PAGE_SIZES)?;
-        crate::rules::unmodelled(segment, &[wqe::OFFSET])?;
+        unmodelled(segment, &[wqe::OFFSET])?;
         let count = pages_spanned(wqe::START.get(segment), wqe::LENGTH.get(segment), log_page);
         let remote =
             [wqe::REMOTE_READ, wqe::REMOTE_WRITE, wqe::ATOMIC].iter().any(|right| right.is_set(segment));
@@ -214,7 +222,7 @@ impl Hca {
         require!(
             list.is_multiple_of(64) && count <= MAX_PAGE_LIST && list % PAGE + count * 8 <= PAGE,
             PAGE_LIST in wqe::PAGE_LIST,
-            "{count} entries at {list:#x}: the list must be 64-byte aligned, in one page, and at most {MAX_PAGE_LIST} long"
+            "{count} entries at {list:#x}: it takes at most {MAX_PAGE_LIST}, 64-byte aligned and in one page"
         );
         let mut entries = vec![0; count as usize * 8];
         self.bus.read(list, &mut entries)?;

@@ -133,7 +133,11 @@ impl Hca {
         let log_page = ranged(context, log_page, 0..=19)? + PAGE.ilog2();
         // The field counts 32 or 64 bytes, whichever makes it span a 4 KiB page.
         let start = page_offset.get(context) * PAGE / (page_offset.get(&[0xff; 0x100]) + 1);
-        require!(start == 0 || log_page == PAGE.ilog2(), NOT_MODELLED in page_offset, "an offset in a large page");
+        require!(
+            start == 0 || log_page == PAGE.ilog2(),
+            NOT_MODELLED in page_offset,
+            "an offset in a large page"
+        );
         let ring = Ring { mtt: mtt.get(context), log_page: log_page as u8, ..Ring::default() };
         let ring = ring.sibling(start, log_slots, log_stride);
         self.check_ring(ring).map_err(|failure| failure.in_field(mtt))?;

@@ -87,14 +87,11 @@ impl Hca {
         let icm_size = self.icm_size()?;
         only_named_bits(&init::LAYOUT, mailbox)?;
         ranged(mailbox, init::VERSION, 2..=2)?;
-        ranged(
-            mailbox,
-            init::BIG_ENDIAN_HOST,
-            cfg!(target_endian = "big").into()..=cfg!(target_endian = "big").into(),
-        )?;
+        let big_endian = cfg!(target_endian = "big").into();
+        ranged(mailbox, init::BIG_ENDIAN_HOST, big_endian..=big_endian)?;
         unmodelled(mailbox, &[init::MANAGED_STEERING, init::LOG_UAR_PAGE_SIZE])?;
 
-        let system = mailbox_asks_system_eqs(mailbox) && self.figures.cap(cap::SYSTEM_EQS) != 0;
+        let system = init::LOG_EQS.get32(mailbox) == USE_SYSTEM_EQS && self.figures.cap(cap::SYSTEM_EQS) != 0;
         let reserved_uars =
             if system { function::RESERVED_UARS } else { self.figures.cap(cap::RESERVED_UARS) };
         let (eqs, eq_contexts) = if system {
@@ -244,10 +241,6 @@ impl Hca {
     }
 }
 
-fn mailbox_asks_system_eqs(mailbox: &[u8]) -> bool {
-    init::LOG_EQS.get32(mailbox) == USE_SYSTEM_EQS
-}
-
 /// Checks that tables of these sizes are aligned, apart, and inside ICM.
 fn check_placement(mailbox: &[u8], tables: &mut [(Field, u64)], icm_size: u64) -> Checked<()> {
     tables.sort_by_key(|(field, _)| field.in_place(mailbox));
@@ -255,10 +248,23 @@ fn check_placement(mailbox: &[u8], tables: &mut [(Field, u64)], icm_size: u64) -
     for &(field, size) in tables.iter() {
         let base = field.in_place(mailbox);
         let end = base.saturating_add(size);
-        require!(base.is_multiple_of(size), ICM_LAYOUT in field, "{base:#x} is not aligned to the table's size, {size:#x}");
-        require!(end <= icm_size, ICM_LAYOUT in field, "the table ends at {end:#x}, past ICM's size, {icm_size:#x}");
+        require!(
+            base.is_multiple_of(size),
+            ICM_LAYOUT in field,
+            "{base:#x} is not aligned to the table's size, {size:#x}"
+        );
+        require!(
+            end <= icm_size,
+            ICM_LAYOUT in field,
+            "the table ends at {end:#x}, past ICM's size, {icm_size:#x}"
+        );
         if let Some((other, other_end)) = previous {
-            require!(base >= other_end, ICM_LAYOUT in field, "the table overlaps the one at {}", other.name());
+            require!(
+                base >= other_end,
+                ICM_LAYOUT in field,
+                "the table overlaps the one at {}",
+                other.name()
+            );
         }
         previous = Some((field, end));
     }

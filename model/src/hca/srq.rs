@@ -1,5 +1,7 @@
 //! Shared receive queues. An SRQ is a list that the card follows by its links, not a ring.
 
+use std::sync::atomic::{Ordering, fence};
+
 use super::{Class, Hca, Ring, not_owned};
 use crate::layout::boot::dev_cap;
 use crate::layout::context::srqc;
@@ -123,12 +125,16 @@ impl Hca {
         if posted == 0 {
             return Ok(None);
         }
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        fence(Ordering::Acquire);
         let srq = self.objects.srqs.get(srqn).ok_or_else(not_owned)?;
         let (ring, index) = (srq.ring, srq.head);
         self.read_slot(ring, index.into(), 0, &mut wqe[..ring.stride()])?;
         let next = link::NEXT.get32(wqe);
-        require!(next < ring.slots() && next != u32::from(index), SRQ_LINK in link::NEXT, "slot {index} links to slot {next}");
+        require!(
+            next < ring.slots() && next != u32::from(index),
+            SRQ_LINK in link::NEXT,
+            "slot {index} links to slot {next}"
+        );
 
         let srq = self.objects.srqs.get_mut(srqn).ok_or_else(not_owned)?;
         (srq.head, srq.taken) = (next as u16, srq.taken.wrapping_add(1));

@@ -97,7 +97,11 @@ impl Qp {
         ranged(local, lrh::DESTINATION_LID, destination..=destination)?;
         let management = mlx::VL15.is_set(&work.wqe);
         let on_vl15 = lrh::VL.get(local) == 15;
-        require!(management == self.is_qp0() && management == on_vl15, WQE_FORMAT in mlx::VL15, "QP0, and only QP0, sends on VL 15");
+        require!(
+            management == self.is_qp0() && management == on_vl15,
+            WQE_FORMAT in mlx::VL15,
+            "QP0, and only QP0, sends on VL 15"
+        );
 
         let written = lrh::SOURCE_LID.get(local) as u16;
         let route = Route {
@@ -129,12 +133,17 @@ impl Qp {
     /// The index of the P_Key by which the QP takes a datagram. QP0 takes any, and QP1 any in the table.
     fn partition(&self, hca: &mut Hca, packet: &Packet) -> Option<usize> {
         let own = self.path(path::PKEY_INDEX) as usize;
-        let port = &hca.node.ports[self.port()];
-        match (0..PKEYS).find(|&index| self.service != service::MLX || port.admits(index, packet.pkey)) {
-            _ if self.is_qp0() => Some(own),
-            Some(index) if self.service == service::MLX => Some(index),
-            _ => self.check_partition(hca, packet).then_some(own),
+        if self.service != service::MLX {
+            return self.check_partition(hca, packet).then_some(own);
+        } else if self.is_qp0() {
+            return Some(own);
         }
+        let port = &mut hca.node.ports[self.port()];
+        let index = (0..PKEYS).find(|&index| port.admits(index, packet.pkey));
+        if index.is_none() {
+            port.count_violation(port_info::PKEY_VIOLATIONS);
+        }
+        index
     }
 
     pub(super) fn receive_datagram(&mut self, hca: &mut Hca, packet: &Packet) {

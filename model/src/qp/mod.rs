@@ -20,10 +20,11 @@ use crate::hca::{Cqe, Domain, Hca, Timer};
 use crate::layout::Field;
 use crate::layout::boot::diagnostics;
 use crate::layout::context::{PRIMARY_PATH, path, qpc};
-use crate::layout::mad::grh;
+use crate::layout::mad::{grh, port_info};
 use crate::layout::queue::{cqe, cqe_opcode, event, syndrome};
 use crate::layout::wqe::service;
 use crate::packet::{Body, MASK_24, Packet, Route};
+use crate::port::Port;
 use crate::rules::Failure;
 
 /// How often the card looks for receives to flush. They have no doorbell, so it must poll.
@@ -171,7 +172,7 @@ impl Qp {
         let port = &mut hca.node.ports[self.port()];
         let admitted = port.admits(self.path(path::PKEY_INDEX) as usize, packet.pkey);
         if !admitted {
-            port.count_violation(crate::layout::mad::port_info::PKEY_VIOLATIONS);
+            port.count_violation(port_info::PKEY_VIOLATIONS);
         }
         admitted
     }
@@ -258,12 +259,7 @@ impl Qp {
 }
 
 /// The GRH of a packet, from the traffic class, flow label, hop limit, GID index and remote GID in `source`.
-fn global_header(
-    port: &crate::port::Port,
-    source: &[u8],
-    fields: [Field; 5],
-    payload: usize,
-) -> Box<[u8; grh::SIZE]> {
+fn global_header(port: &Port, source: &[u8], fields: [Field; 5], payload: usize) -> Box<[u8; grh::SIZE]> {
     const IBA_TRANSPORT: u8 = 0x1b;
     /// A datagram's two transport headers and its ICRC. Nothing reads the length of other packets.
     const OVERHEAD: usize = 12 + 8 + 4;

@@ -94,8 +94,9 @@ struct Transition {
     from: State,
     to: State,
     fields: &'static [Field],
-    /// The bits of the mask that it acts on whether or not they are set, and those that it may be given besides.
+    /// The bits of the mask that it acts on whether or not they are set.
     implied: u32,
+    /// The bits that it may be given besides.
     optional: u32,
 }
 
@@ -124,7 +125,11 @@ impl Transition {
     /// The QP's context after this transition.
     fn apply(&self, old: &[u8; qpc::SIZE], mask: u32, mailbox: &[u8]) -> Checked<[u8; qpc::SIZE]> {
         let surplus = mask & !(self.implied | self.optional);
-        require!(surplus == 0, QP_OPTIONAL_MASK in modify_qp::OPTIONAL, "this transition does not take bits {surplus:#x}");
+        require!(
+            surplus == 0,
+            QP_OPTIONAL_MASK in modify_qp::OPTIONAL,
+            "this transition does not take bits {surplus:#x}"
+        );
         let mut new = *old;
         self.fields.iter().for_each(|field| field.copy(mailbox, &mut new));
         for (_, own, of_path) in OPTIONAL.iter().filter(|(bit, ..)| (mask | self.implied) & bit != 0) {
@@ -132,7 +137,11 @@ impl Transition {
             of_path.iter().for_each(|field| field.at(PRIMARY_PATH).copy(mailbox, &mut new));
         }
         let alternate = mask & ALTERNATE_PATH != 0 || qpc::MIGRATION.get32(&new) != MIGRATED;
-        require!(!alternate, NOT_MODELLED in qpc::MIGRATION, "the model lacks path migration, so the state must be 3");
+        require!(
+            !alternate,
+            NOT_MODELLED in qpc::MIGRATION,
+            "the model lacks path migration, so the state must be 3"
+        );
         unmodelled(mailbox, &[qpc::RSS, qpc::INLINE_RECEIVE, path::LINK_TYPE.at(PRIMARY_PATH)])?;
         Ok(new)
     }
@@ -155,8 +164,16 @@ impl Qp {
         let uses_srq = qpc::USES_SRQ.is_set(&context);
         if uses_srq {
             let srqn = qpc::SRQN.get32(&context);
-            require!(service != service::XRC, FIELD_RANGE in qpc::USES_SRQ, "an XRC QP has no SRQ of its own");
-            require!(hca.objects.srqs.get(srqn).is_some(), OBJECT_MISSING in qpc::SRQN, "the card does not own SRQ {srqn:#x}");
+            require!(
+                service != service::XRC,
+                FIELD_RANGE in qpc::USES_SRQ,
+                "an XRC QP has no SRQ of its own"
+            );
+            require!(
+                hca.objects.srqs.get(srqn).is_some(),
+                OBJECT_MISSING in qpc::SRQN,
+                "the card does not own SRQ {srqn:#x}"
+            );
             ranged(&context, qpc::NO_CREDITS, 1..=1)?;
         }
 
@@ -189,7 +206,7 @@ impl Qp {
                 .map_err(|f| f.in_field(qpc::MTT_ADDRESS))?;
             rq = Some((ring, hca.check_record(&context, qpc::DOORBELL_RECORD, 4)?));
         }
-        let sq = SendQueue::new(sq, !qpc::SQ_NO_PREFETCH.is_set(&context));
+        let mut sq = SendQueue::new(sq, !qpc::SQ_NO_PREFETCH.is_set(&context));
         // Linux leaves the ring of a user's XRC target zeroed: it is never rung.
         if !is_target {
             sq.check_prepared(hca)?;

@@ -1,5 +1,7 @@
 //! Receive WQEs: taking one from the QP's ring or from an SRQ, filling it and completing it.
 
+use std::sync::atomic::{Ordering, fence};
+
 use super::{FLUSH_INTERVAL, Qp};
 use crate::hca::{Cqe, Domain, Hca, MAX_RECEIVE_WQE, Ring, Segment, SrqSlot};
 use crate::layout::context::{qpc, srqc};
@@ -40,8 +42,12 @@ impl ReceiveQueue {
         let Some((ring, record)) = self.own else { return Ok(0) };
         let posted = (hca.bus.read_u32(record)? as u16).wrapping_sub(self.taken);
         let slots = ring.slots();
-        require!(u32::from(posted) <= slots, RECEIVE_COUNT in qpc::DOORBELL_RECORD, "it says that {posted} WQEs wait in {slots} slots");
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        require!(
+            u32::from(posted) <= slots,
+            RECEIVE_COUNT in qpc::DOORBELL_RECORD,
+            "it says that {posted} WQEs wait in {slots} slots"
+        );
+        fence(Ordering::Acquire);
         Ok(posted)
     }
 }
@@ -56,7 +62,11 @@ impl Qp {
         let shares_domain = |xrcd: u16| xrcd != 0 && u32::from(xrcd) == self.get(qpc::XRCD);
         let srq = hca.objects.srqs.get(srqn).filter(|srq| !is_xrc || shares_domain(srq.xrcd));
         let srq = srq.ok_or(Failure::Code(syndrome::REMOTE_INVALID_REQUEST))?;
-        require!(!is_xrc || srq.cqn != 0, XRC_DOMAIN in srqc::XRCD, "a peer reached plain SRQ {srqn:#x}, which shares the QP's domain");
+        require!(
+            !is_xrc || srq.cqn != 0,
+            XRC_DOMAIN in srqc::XRCD,
+            "a peer reached plain SRQ {srqn:#x}, which shares the QP's domain"
+        );
         Ok(Source {
             srq: Some((srqn, srq.serial)),
             cqn: if is_xrc { srq.cqn } else { own.cqn },

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::work::Work;
 use super::{Qp, State};
 use crate::hca::Hca;
+use crate::layout::Field;
 use crate::layout::boot::diagnostics;
 use crate::layout::context::{path, qpc};
 use crate::layout::queue::{event, syndrome};
@@ -217,7 +218,8 @@ impl Qp {
         }
     }
 
-    /// Acknowledges the PSNs before `psn`, but none of a read whose data is missing. Returns whether that was all.
+    /// Acknowledges the PSNs before `psn`, but none of a read whose data is missing.
+    /// Returns whether that was all.
     fn acknowledge(&mut self, hca: &mut Hca, psn: u64) -> bool {
         let works = self.requester.works.iter().take_while(|work| work.psns.start < psn);
         let read = works.filter(|work| work.fetches()).map(|work| work.psns.start).next();
@@ -285,7 +287,7 @@ impl Qp {
     }
 
     /// Goes back to the first PSN that is not acknowledged.
-    fn retry(&mut self, hca: &mut Hca, counter: crate::layout::Field) {
+    fn retry(&mut self, hca: &mut Hca, counter: Field) {
         hca.count(self.port(), counter);
         if self.requester.retries >= self.get(qpc::RETRY_COUNT) {
             return self.fail_send(hca, syndrome::RETRIES_EXCEEDED);

@@ -14,6 +14,7 @@ pub(super) const BLOCK: usize = 64;
 const STAMP: [u8; 4] = [0xff; 4];
 /// How far the card reads ahead.
 const PREFETCH: usize = 2048;
+const LARGEST_SLOT: usize = 1024;
 
 /// A later block of a WQE that looked valid when the card read ahead.
 struct Prefetched {
@@ -32,13 +33,23 @@ pub(super) struct SendQueue {
     pub used: bool,
     /// The slots that the card reads ahead.
     ahead: u32,
+    /// Whether stamps are checked.
+    stamped: bool,
     prefetched: VecDeque<Prefetched>,
 }
 
 impl SendQueue {
     pub fn new(ring: Ring, prefetch: bool) -> SendQueue {
         let ahead = if prefetch { (PREFETCH / ring.stride()) as u32 } else { 0 };
-        SendQueue { ring, next: 0, rung: false, used: false, ahead, prefetched: VecDeque::new() }
+        SendQueue {
+            ring,
+            next: 0,
+            rung: false,
+            used: false,
+            ahead,
+            stamped: prefetch,
+            prefetched: VecDeque::new(),
+        }
     }
 
     fn first_dword(&self, hca: &Hca, index: u32, offset: usize) -> Checked<[u8; 4]> {
@@ -53,12 +64,19 @@ impl SendQueue {
     }
 
     /// Checks that nothing in a new ring looks like work.
-    pub fn check_prepared(&self, hca: &Hca) -> Checked<()> {
+    pub fn check_prepared(&mut self, hca: &Hca) -> Checked<()> {
         let slots = self.ring.slots();
-        require!(slots > self.ahead, SEND_HEADROOM in qpc::LOG_SQ_SIZE, "the card reads {} of its {slots} slots ahead", self.ahead);
+        require!(
+            slots > self.ahead,
+            SEND_HEADROOM in qpc::LOG_SQ_SIZE,
+            "the card reads {} of its {slots} slots ahead",
+            self.ahead
+        );
+        // Linux stamps no slot of the largest size, since that size overflows the field that it stamps by.
+        self.stamped &= self.ring.stride() < LARGEST_SLOT || self.first_dword(hca, 0, BLOCK)? == STAMP;
         for index in 0..slots {
             require!(!self.is_posted(hca, index)?, RING_OWNERSHIP, "send slot {index} already looks posted");
-            for offset in (BLOCK..self.ring.stride()).step_by(BLOCK).filter(|_| self.ahead > 0) {
+            for offset in (BLOCK..self.ring.stride()).step_by(BLOCK).filter(|_| self.stamped) {
                 let stamped = self.first_dword(hca, index, offset)? == STAMP;
                 require!(stamped, RING_OWNERSHIP, "byte {offset} of send slot {index} is not stamped");
             }
@@ -88,7 +106,11 @@ impl SendQueue {
         let mut wqe = vec![0; BLOCK.min(self.ring.stride())];
         hca.read_slot(self.ring, index, 0, &mut wqe)?;
         let (size, stride) = (control::SIZE_16.get(&wqe) as usize * 16, self.ring.stride());
-        require!((16..=stride).contains(&size), WQE_FORMAT in control::SIZE_16, "WQE {index:#x} has {size} bytes in a slot of {stride}");
+        require!(
+            (16..=stride).contains(&size),
+            WQE_FORMAT in control::SIZE_16,
+            "WQE {index:#x} has {size} bytes in a slot of {stride}"
+        );
         for offset in (BLOCK..size).step_by(BLOCK) {
             let block = self.block(hca, index, offset)?;
             require!(block.is_some(), WQE_FORMAT, "byte {offset} of WQE {index:#x} is still stamped");
@@ -119,7 +141,7 @@ impl SendQueue {
             );
         }
         let index = index.wrapping_add(self.ahead);
-        for offset in (BLOCK..self.ring.stride()).step_by(BLOCK) {
+        for offset in (BLOCK..self.ring.stride()).step_by(BLOCK).filter(|_| self.stamped) {
             let block = self.block(hca, index, offset)?;
             self.prefetched.extend(block.map(|bytes| Prefetched { index, offset, bytes }));
         }
@@ -130,7 +152,12 @@ impl SendQueue {
 impl Qp {
     /// The QP's send doorbell was written to a UAR.
     pub fn ring(&mut self, hca: &mut Hca, uar: u32) -> Checked<()> {
-        require!(uar == self.get(qpc::UAR), DOORBELL in qpc::UAR, "QP {:#x} belongs to another UAR", self.number);
+        require!(
+            uar == self.get(qpc::UAR),
+            DOORBELL in qpc::UAR,
+            "QP {:#x} belongs to another UAR",
+            self.number
+        );
         let early = matches!(self.state, State::Init | State::Rtr);
         require!(!early, DOORBELL, "QP {:#x} cannot send in {:?}", self.number, self.state);
         (self.sq.rung, self.sq.used) = (true, true);

@@ -65,7 +65,11 @@ impl Qps {
                     hca.objects.special_qps.is_some_and(|base| (base..base + SPECIAL_BLOCK).contains(&qpn));
                 let mlx = qpc::SERVICE.get(context) == u64::from(service::MLX);
                 require!(!special || mlx, FIELD_RANGE in qpc::SERVICE, "a special QP must be of type MLX");
-                require!(special || !mlx, NOT_MODELLED in qpc::SERVICE, "an MLX QP that CONF_SPECIAL_QP did not name");
+                require!(
+                    special || !mlx,
+                    NOT_MODELLED in qpc::SERVICE,
+                    "an MLX QP that CONF_SPECIAL_QP did not name"
+                );
                 let qp = Qp::new(hca, optional, context)?;
                 qp.hold_queues(hca, 1);
                 self.table.insert(slot(hca, qpn), Box::new(qp));

@@ -157,19 +157,31 @@ impl Qp {
 
     fn check(&self, hca: &Hca, work: &mut Work) -> Checked<()> {
         let (index, opcode) = (work.index, work.opcode());
-        require!(!matches!(opcode, opcode::LSO | opcode::BIND_WINDOW), NOT_MODELLED in control::OPCODE, "opcode {opcode:#x}");
+        require!(
+            !matches!(opcode, opcode::LSO | opcode::BIND_WINDOW),
+            NOT_MODELLED in control::OPCODE,
+            "opcode {opcode:#x}"
+        );
         let offered = offers(self.service, opcode);
         require!(offered.is_some(), WQE_FORMAT in control::OPCODE, "WQE {index:#x} has opcode {opcode:#x}");
         if offered == Some(false) {
             return Err(Failure::Code(syndrome::LOCAL_OPERATION));
         }
         let completion = control::COMPLETION.get(&work.wqe);
-        require!(matches!(completion, 0 | 3), WQE_FORMAT in control::COMPLETION, "a completion takes both bits");
+        require!(
+            matches!(completion, 0 | 3),
+            WQE_FORMAT in control::COMPLETION,
+            "a completion takes both bits"
+        );
         if self.service == service::UD {
             rules::unmodelled(&work.wqe, &[control::CHECKSUMS])?;
         }
         work.data = wqe::headers(self.service, opcode).iter().map(|header| header.size).sum();
-        require!(work.data <= work.wqe.len(), WQE_FORMAT in control::SIZE_16, "WQE {index:#x} ends within its headers");
+        require!(
+            work.data <= work.wqe.len(),
+            WQE_FORMAT in control::SIZE_16,
+            "WQE {index:#x} ends within its headers"
+        );
         if opcode == opcode::FAST_REGISTER {
             only_named_bits(&wqe::fast_register::LAYOUT, &work.wqe[control::SIZE..work.data])?;
         }
@@ -183,8 +195,16 @@ impl Qp {
             let count = data::BYTE_COUNT.get(entry);
             if data::INLINE.is_set(entry) {
                 let fits = entry.len() as u64 == 4 + count && offset % BLOCK + entry.len() <= BLOCK;
-                require!(fits, WQE_FORMAT in data::BYTE_COUNT, "inline data at byte {offset} of WQE {index:#x} leaves its block");
-                require!(count == 0 || !work.fetches(), WQE_FORMAT in data::INLINE, "WQE {index:#x} cannot read into inline data");
+                require!(
+                    fits,
+                    WQE_FORMAT in data::BYTE_COUNT,
+                    "inline data at byte {offset} of WQE {index:#x} leaves its block"
+                );
+                require!(
+                    count == 0 || !work.fetches(),
+                    WQE_FORMAT in data::INLINE,
+                    "WQE {index:#x} cannot read into inline data"
+                );
                 total += count;
             } else {
                 total += u64::from(Segment::parse(entry).len);

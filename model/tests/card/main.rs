@@ -3,6 +3,7 @@
 mod boot;
 mod completions;
 mod host;
+mod management;
 mod nonsense;
 mod objects;
 mod queues;

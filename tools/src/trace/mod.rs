@@ -19,9 +19,8 @@ pub enum Command {
     #[command(after_help = "Example: mlx4ctl trace show boot.jsonl")]
     Show(show::Args),
     /// Compare traces field by field, apart from addresses and object numbers
-    #[command(
-        after_help = "The exit status is 1 if they differ.\n\nExample: mlx4ctl trace diff linux.jsonl ours.jsonl"
-    )]
+    #[command(after_help = "The exit status is 1 if they differ.\n\n\
+                      Example: mlx4ctl trace diff linux.jsonl ours.jsonl")]
     Diff(diff::Args),
 }
 
