@@ -75,6 +75,7 @@
 mod macros;
 
 // Each module imports only from those above it.
+mod prefetch;
 mod stage;
 mod sync;
 pub mod trace;

@@ -14,17 +14,17 @@ const CHAIN: usize = 16;
 /// One of the two kinds of SRQ. A receive's id is its SRQ's index above its buffer's, as in the peer.
 pub trait Receivers: Sized {
     /// What it takes to post a buffer again.
-    type Held;
+    type Held: Default;
     /// Buffers beyond those that are posted.
     const SPARE: u64;
 
     /// Full SRQs, and the number of the first. The rest follow it.
     fn create(rig: &Rig, domain: &XrcDomain, cq: &CompletionQueue, depth: u32) -> Result<(Self, u32)>;
     fn id(&self, completion: &Completion) -> u64;
-    fn hold(id: u64, completion: Completion) -> Self::Held;
-    fn repost(&mut self, held: Self::Held);
+    fn hold(&self, completion: Completion) -> Self::Held;
+    fn repost(&mut self, held: &mut Self::Held);
     /// All of `chain` are from one SRQ.
-    fn repost_chain(&mut self, chain: &mut [Option<Self::Held>]);
+    fn repost_chain(&mut self, chain: &mut [Self::Held; CHAIN]);
 }
 
 pub struct Tokens {
@@ -33,9 +33,9 @@ pub struct Tokens {
     region: Region,
 }
 
-/// Only a lone SRQ has more than 64 buffers.
+/// All SRQs name the same buffers.
 fn offset(id: u64) -> usize {
-    ((id >> 32 << 6) + (id & 0xffff_ffff)) as usize * BUFFER_BYTES
+    id as u32 as usize * BUFFER_BYTES
 }
 
 impl Receivers for Tokens {
@@ -47,8 +47,8 @@ impl Receivers for Tokens {
         let srqs = (0..count)
             .map(|_| domain.srq(&rig.pd, cq, SrqConfig::new(depth)))
             .collect::<mlx4_vfio::Result<_>>()?;
-        let mut all = Self { srqs, region: Region::new(&rig.pd, offset(count << 32 | u64::from(depth)))? };
-        (0..count).for_each(|index| (0..depth).for_each(|n| all.repost(index << 32 | u64::from(n))));
+        let mut all = Self { srqs, region: Region::new(&rig.pd, offset(depth.into()))? };
+        (0..count).for_each(|index| (0..depth).for_each(|n| all.repost(&mut (index << 32 | u64::from(n)))));
         let first = all.srqs.first().map_or(0, |srq| srq.number().get());
         Ok((all, first))
     }
@@ -59,20 +59,20 @@ impl Receivers for Tokens {
     }
 
     #[inline(always)]
-    fn hold(id: u64, _: Completion) -> u64 {
-        id
+    fn hold(&self, completion: Completion) -> u64 {
+        completion.token()
     }
 
     #[inline(always)]
-    fn repost(&mut self, id: u64) {
+    fn repost(&mut self, &mut id: &mut u64) {
         let buffer = self.region.destination(offset(id), BUFFER_BYTES).unwrap();
         self.srqs[(id >> 32) as usize].post(id, &[buffer]).unwrap();
     }
 
     #[inline(always)]
-    fn repost_chain(&mut self, chain: &mut [Option<u64>]) {
-        let mut batch = self.srqs[(chain[0].unwrap() >> 32) as usize].batch();
-        for id in chain.iter().map(|id| id.unwrap()) {
+    fn repost_chain(&mut self, chain: &mut [u64; CHAIN]) {
+        let mut batch = self.srqs[(chain[0] >> 32) as usize].batch();
+        for &mut id in chain {
             batch.post(id, &[self.region.destination(offset(id), BUFFER_BYTES).unwrap()]).unwrap();
         }
     }
@@ -83,8 +83,15 @@ pub struct Owned {
     first: u32,
 }
 
+impl Owned {
+    #[inline(always)]
+    fn index(&self, completion: &Completion) -> u32 {
+        completion.srqn().unwrap().get() - self.first
+    }
+}
+
 impl Receivers for Owned {
-    type Held = (u32, Ticket);
+    type Held = (usize, Option<Ticket>);
     const SPARE: u64 = 1;
 
     fn create(rig: &Rig, domain: &XrcDomain, cq: &CompletionQueue, depth: u32) -> Result<(Self, u32)> {
@@ -98,24 +105,24 @@ impl Receivers for Owned {
 
     #[inline(always)]
     fn id(&self, completion: &Completion) -> u64 {
-        u64::from(completion.srqn().unwrap().get() - self.first) << 32 | completion.token()
+        u64::from(self.index(completion)) << 32 | completion.token()
     }
 
     #[inline(always)]
-    fn hold(id: u64, completion: Completion) -> Self::Held {
-        ((id >> 32) as u32, completion.into_ticket().unwrap())
+    fn hold(&self, completion: Completion) -> Self::Held {
+        (self.index(&completion) as usize, completion.into_ticket())
     }
 
     #[inline(always)]
-    fn repost(&mut self, (index, ticket): Self::Held) {
-        self.srqs[index as usize].repost(ticket).unwrap();
+    fn repost(&mut self, (index, ticket): &mut Self::Held) {
+        self.srqs[*index].repost(ticket.take().unwrap()).unwrap();
     }
 
     #[inline(always)]
-    fn repost_chain(&mut self, chain: &mut [Option<Self::Held>]) {
-        let mut batch = self.srqs[chain[0].as_ref().unwrap().0 as usize].batch();
-        for held in chain {
-            batch.repost(held.take().unwrap().1).unwrap();
+    fn repost_chain(&mut self, chain: &mut [Self::Held; CHAIN]) {
+        let mut batch = self.srqs[chain[0].0].batch();
+        for (_, ticket) in chain {
+            batch.repost(ticket.take().unwrap()).unwrap();
         }
     }
 }
@@ -127,40 +134,44 @@ fn consume<R: Receivers>(cq: &mut CompletionQueue, receivers: &R, sum: &mut u64)
     assert!(completion.status().is_ok());
     let id = receivers.id(&completion);
     *sum = sum.wrapping_add(id ^ u64::from(completion.byte_count()));
-    R::hold(id, completion)
+    receivers.hold(completion)
 }
 
 #[inline(never)]
-fn poll<R: Receivers>(cq: &mut CompletionQueue, receivers: &R, held: &mut [Option<R::Held>]) -> u64 {
+fn poll<R: Receivers>(cq: &mut CompletionQueue, receivers: &R, held: &mut [R::Held]) -> u64 {
     let mut sum = 0;
     for place in held {
-        *place = Some(consume(cq, receivers, &mut sum));
+        *place = consume(cq, receivers, &mut sum);
     }
     sum
 }
 
 #[inline(never)]
-fn post<R: Receivers>(receivers: &mut R, held: &mut [Option<R::Held>], chain: usize) {
-    if chain == 1 {
-        held.iter_mut().for_each(|held| receivers.repost(held.take().unwrap()));
+fn post<R: Receivers, const CHAINED: bool>(receivers: &mut R, held: &mut [R::Held]) {
+    if !CHAINED {
+        for held in held {
+            receivers.repost(held);
+        }
     } else {
-        held.chunks_exact_mut(CHAIN).for_each(|chain| receivers.repost_chain(chain));
+        for chain in held.as_chunks_mut().0 {
+            receivers.repost_chain(chain);
+        }
     }
 }
 
 #[inline(never)]
-fn cycle<R: Receivers>(cq: &mut CompletionQueue, receivers: &mut R, chain: usize) -> u64 {
+fn cycle<R: Receivers, const CHAINED: bool>(cq: &mut CompletionQueue, receivers: &mut R) -> u64 {
     let mut sum = 0;
-    if chain == 1 {
+    if !CHAINED {
         for _ in 0..OPS {
-            let held = consume(cq, receivers, &mut sum);
-            receivers.repost(held);
+            let mut held = consume(cq, receivers, &mut sum);
+            receivers.repost(&mut held);
         }
     } else {
-        let mut held = [const { None }; CHAIN];
+        let mut held: [R::Held; CHAIN] = Default::default();
         for _ in 0..OPS / CHAIN {
             for place in &mut held {
-                *place = Some(consume(cq, receivers, &mut sum));
+                *place = consume(cq, receivers, &mut sum);
             }
             receivers.repost_chain(&mut held);
         }
@@ -236,20 +247,22 @@ pub fn run<R: Receivers>(rig: &Rig, rounds: usize) -> Result<Vec<f64>> {
         used: Vec::new(),
     };
 
-    let mut held: Vec<_> = (0..OPS).map(|_| None).collect();
+    let mut held: Vec<_> = (0..OPS).map(|_| R::Held::default()).collect();
+    let post = if chain == 1 { post::<R, false> } else { post::<R, true> };
+    let cycle = if chain == 1 { cycle::<R, false> } else { cycle::<R, true> };
     let mut times = Vec::with_capacity(rounds);
     for _ in 0..rounds {
         let (expected, mut sum) = (deliveries.round(rig)?, 0);
         match kind {
             Kind::XrcPoll => {
                 times.push(timed(&mut || sum = poll(&mut cq, &receivers, &mut held)));
-                post(&mut receivers, &mut held, chain);
+                post(&mut receivers, &mut held);
             }
             Kind::SrqPost => {
                 sum = poll(&mut cq, &receivers, &mut held);
-                times.push(timed(&mut || post(&mut receivers, &mut held, chain)));
+                times.push(timed(&mut || post(&mut receivers, &mut held)));
             }
-            Kind::XrcCycle => times.push(timed(&mut || sum = cycle(&mut cq, &mut receivers, chain))),
+            Kind::XrcCycle => times.push(timed(&mut || sum = cycle(&mut cq, &mut receivers))),
             _ => times.push(timed(&mut || sum = poll_empty(&mut cq))),
         }
         assert_eq!(sum, expected);

@@ -62,7 +62,9 @@ mod tests {
             let removed = clean(&mut ring, start, 6, |_, cqe, _| matches!(cqe.qpn().get(), 1 | 4 | 5));
             let left: Vec<_> = (removed..)
                 .map(|position| start.wrapping_add(position))
-                .map_while(|index| ring.get::<Cqe>(index).map(|(cqe, flags)| (cqe.qpn().get(), flags)))
+                .map_while(|index| {
+                    ring.get::<Cqe>(index).map(|(cqe, flags)| (cqe.qpn().get(), Flags(flags).opcode()))
+                })
                 .collect();
             assert_eq!(left, [(0, 0), (2, 2), (3, 3)], "from {start:#x}, stride {stride}");
         }

@@ -57,22 +57,22 @@ pub(super) fn create(hca: &Arc<Hca>, config: CqConfig) -> Result<(CqHandle, Entr
     let mut object = Object::new(hca, hca.backed_number(&hca.pools.cqs, Kind::Cq)?);
     let (memory, mtt) = hca.ring_memory(entries as usize * hca.cqe_bytes)?;
     let ring = EntryRing::new(memory, entries, hca.cqe_bytes);
-    let record = Record::new(&hca.firmware.dma)?;
+    let record = Record::alone(&hca.firmware.dma)?;
     let uar = hca.uars.next();
     let context = CqContext {
         size_and_uar: (entries.ilog2() << 24 | uar.index).into(),
         eqn: hca.events.completion_eqn,
         translation: mtt.translation(),
-        record: record.buffer().iova().into(),
+        record: record.iova().into(),
         ..CqContext::new_zeroed()
     };
-    object.hold((mtt, record.buffer().clone()));
+    object.hold((mtt, record.clone()));
     let cqn = object.number();
     // Variant 1 spares the firmware filling the ring, which `EntryRing::new` has done.
     let opening = Command::new(SW2HW_CQ, cqn).variant(hca.caps.software_cq_init.into());
     object.hand_over(opening, &context, Command::take_back(HW2SW_CQ, cqn))?;
 
     let room = if config.overcommit { u64::MAX } else { (entries - 1).into() };
-    let shared = CqShared::new(object, uar, ring.clone(), record.share(), room);
+    let shared = CqShared::new(object, uar, ring.clone(), record.clone(), room);
     Ok((CqHandle(Arc::new(shared)), ring, record))
 }

@@ -58,6 +58,7 @@ impl Flags {
     /// The common case, in one test.
     #[inline(always)]
     pub(super) fn is_good_receive(self) -> bool {
-        matches!(self.0 & (IS_SEND | OPCODE_MASK), RECEIVE | RECEIVE_IMMEDIATE)
+        const { assert!(RECEIVE_IMMEDIATE == RECEIVE + 1) };
+        self.0.wrapping_sub(RECEIVE) & (IS_SEND | OPCODE_MASK) & !1 == 0
     }
 }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::clean::clean;
-use super::cqe::Flags;
+use super::cqe::{Cqe, Flags};
 use super::routes::{Entry, Routes};
 use super::{Completion, CqConfig, context};
 use crate::dma::{EntryRing, Record, barrier};
 use crate::error::{BadCompletion, Result};
 use crate::hca::Hca;
-use crate::ids::MASK_24;
+use crate::ids::{MASK_24, Srqn};
 use crate::ledger::{CqHandle, Inbox, Queue, distance};
 
 /// Where requests report their end. [`Device::completion_queue`](crate::Device::completion_queue) makes one.
@@ -54,25 +54,42 @@ impl CompletionQueue {
     /// error here: see [`Completion::status`].
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
-        let mut next = self.peek();
+        let (mut index, mut next) = self.peek();
         if self.handle.0.needs_poller() {
-            next = if self.attend() { self.peek() } else { None };
+            if !self.attend() {
+                return Ok(None);
+            }
+            (index, next) = self.peek();
         }
         let Some(entry) = next else { return Ok(None) };
-        self.consume(1);
+        if self.routes.xrc_srqs.is_large() {
+            // There a jump is nothing beside a cache miss.
+            std::hint::cold_path();
+            self.look_ahead();
+        }
+        self.consume_up_to(index.wrapping_add(1));
         self.routes.complete(entry).map(Some)
     }
 
     #[inline(always)]
-    fn peek(&self) -> Option<Entry> {
-        self.ring.get(self.index).map(|(cqe, flags)| Entry::read(cqe, Flags(flags)))
+    fn peek(&self) -> (u32, Option<Entry>) {
+        (self.index, self.ring.get(self.index).map(|(cqe, flags)| Entry::read(cqe, Flags(flags))))
+    }
+
+    /// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on this one.
+    #[inline(always)]
+    fn look_ahead(&self) {
+        const DISTANCE: u32 = 16;
+        if let Some((cqe, _)) = self.ring.get::<Cqe>(self.index.wrapping_add(DISTANCE)) {
+            // If it is no XRC receive, a prefetch is wasted.
+            self.routes.xrc_srqs.prefetch(Srqn::from_word(cqe.dword2.get()), cqe.wqe_index.get());
+        }
     }
 
     /// Gives entries back to the card. This comes before their slots are freed, and not once a batch: a
     /// slot that is posted and completes again must find the room that its queue has claimed.
     #[inline(always)]
-    fn consume(&mut self, count: u32) {
-        let index = self.index.wrapping_add(count);
+    fn consume_up_to(&mut self, index: u32) {
         self.index = index;
         // The card may overwrite an entry as soon as it sees the index pass it.
         barrier::after_reads();
@@ -113,7 +130,7 @@ impl CompletionQueue {
         });
         // The moved entries must have landed before the card may write where they were.
         barrier::after_writes();
-        self.consume(removed);
+        self.consume_up_to(start.wrapping_add(removed));
 
         notes.into_iter().for_each(|(queue, note)| self.routes.set(queue, note.route));
         inbox.release_cleaned(start, start.wrapping_add(count));

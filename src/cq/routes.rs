@@ -29,7 +29,7 @@ impl<T> ByQpn<T> {
 }
 
 pub(super) struct Routes {
-    xrc_srqs: SrqTable,
+    pub(super) xrc_srqs: SrqTable,
     /// Apart from the XRC ones, so that no XRC receive can name one.
     plain_srqs: SrqTable,
     senders: ByQpn<Arc<SendLedger>>,
@@ -88,18 +88,14 @@ impl Routes {
 
     #[inline(always)]
     fn receive(&mut self, entry: Entry, failed: bool) -> Result<Completion, BadCompletion> {
-        let Entry { qpn, dword2, slot, .. } = entry;
-        let (table, srqn, certain) = match receiving_srq(qpn, dword2) {
-            Some(srqn) => (&mut self.xrc_srqs, srqn, !failed),
-            None => match self.receivers.get(qpn) {
-                Some(&srqn) => (&mut self.plain_srqs, srqn, true),
-                None => return Err(BadCompletion::UnknownQp { cqn: self.cqn, qpn: qpn.get() }),
-            },
-        };
-        match table.complete(srqn, slot, certain) {
-            Some(taken) => Ok(entry.finish(taken, Some(srqn), failed)),
-            None => Err(table.explain(self.cqn, srqn, slot)),
+        let (cqn, Entry { qpn, dword2, slot, .. }) = (self.cqn, entry);
+        if let Some(srqn) = receiving_srq(qpn, dword2) {
+            let taken = self.xrc_srqs.complete(cqn, srqn, slot, !failed)?;
+            return Ok(entry.finish(taken, Some(srqn), failed));
         }
+        std::hint::cold_path();
+        let srqn = *self.receivers.get(qpn).ok_or(BadCompletion::UnknownQp { cqn, qpn: qpn.get() })?;
+        Ok(entry.finish(self.plain_srqs.complete(cqn, srqn, slot, true)?, Some(srqn), failed))
     }
 
     #[inline(always)]

@@ -8,14 +8,12 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::{Buddy, PAGE};
+use super::{Buddy, CACHE_LINE, PAGE};
 use crate::error::{Error, Result};
 use crate::platform::{HUGE_PAGE, HostMemory, Platform};
 use crate::sync::lock;
 
 const ARENA_ORDER: u32 = HUGE_PAGE.ilog2();
-/// No two buffers share a cache line, so no two threads fight over one.
-const SMALLEST_BLOCK: usize = 64;
 const LARGEST_BLOCK: usize = HUGE_PAGE / 4;
 /// Mappings are multiples of this, the largest page that a host may use.
 const MAPPING_UNIT: usize = 64 << 10;
@@ -134,7 +132,7 @@ impl Dma {
 }
 
 fn block_order(len: usize) -> u32 {
-    Buddy::order(len.max(SMALLEST_BLOCK) as u64)
+    Buddy::order(len.max(CACHE_LINE) as u64)
 }
 
 /// A piece of DMA memory, contiguous on both sides. Whoever gives its address to the card keeps it

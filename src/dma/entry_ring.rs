@@ -22,8 +22,12 @@ const LAST: usize = ENTRY_BYTES - 1;
 pub(crate) struct EntryRing {
     /// The meaningful part of entry 0.
     first: NonNull<u8>,
-    entries: u32,
     stride: u32,
+    /// Takes a running byte count to an offset in the ring.
+    offset_mask: u32,
+    /// Takes an index's lap bit to the sign bit.
+    lap_factor: u32,
+    entries: u32,
     buffer: Arc<DmaBuf>,
 }
 
@@ -35,11 +39,19 @@ unsafe impl Sync for EntryRing {}
 impl EntryRing {
     /// `entries` is a power of two, and `stride` 32 or 64.
     pub(crate) fn new(buffer: Arc<DmaBuf>, entries: u32, stride: usize) -> Self {
-        assert!(entries.is_power_of_two() && stride >= ENTRY_BYTES);
+        let bytes = entries as usize * stride;
+        assert!(bytes.is_power_of_two() && bytes <= u32::MAX as usize && stride >= ENTRY_BYTES);
         buffer.fill(FILLER);
         let skip = stride - ENTRY_BYTES;
-        let first = buffer.at(skip, entries as usize * stride - skip);
-        Self { first, entries, stride: stride as u32, buffer }
+        let (first, offset_mask) = (buffer.at(skip, bytes - skip), (bytes - stride) as u32);
+        Self {
+            first,
+            stride: stride as u32,
+            offset_mask,
+            lap_factor: 1 << (31 - entries.ilog2()),
+            entries,
+            buffer,
+        }
     }
 
     #[inline(always)]
@@ -53,8 +65,8 @@ impl EntryRing {
 
     #[inline(always)]
     fn entry(&self, index: u32) -> NonNull<u8> {
-        // SAFETY: the masked index is that of an entry, and `new` checked that all are in the buffer.
-        unsafe { self.first.add((index & (self.entries - 1)) as usize * self.stride as usize) }
+        // SAFETY: the masked offset is that of an entry, and `new` checked that all are in the buffer.
+        unsafe { self.first.add((index.wrapping_mul(self.stride) & self.offset_mask) as usize) }
     }
 
     #[inline(always)]
@@ -68,18 +80,18 @@ impl EntryRing {
         self.get::<()>(index).is_some()
     }
 
-    /// Borrows an entry where the card wrote it, with its last byte less the owner bit. For the ring's one
+    /// Borrows an entry where the card wrote it, with its last byte. For the ring's one
     /// consumer, and the borrow must end before the card is told that the entry is free.
     #[inline(always)]
     pub(crate) fn get<T: FromBytes + Immutable + Unaligned>(&self, index: u32) -> Option<(&T, u8)> {
         const { assert!(size_of::<T>() <= LAST) };
-        let lap = if index & self.entries == 0 { 0 } else { OWNER_BIT };
-        let (entry, last) = (self.entry(index), self.last_byte(index).load(Relaxed) ^ lap);
+        let (entry, last) = (self.entry(index), self.last_byte(index).load(Relaxed));
+        let is_written = (u32::from(last) << 24 ^ index.wrapping_mul(self.lap_factor)).cast_signed() >= 0;
         // The rest of the entry, read earlier than this, could be the previous lap's.
         barrier::after_reads();
         // SAFETY: any bytes are a valid `T` at any address. The card does not write an entry that it has
         // handed over, since overrun is never ignored, and `T` stops short of the byte that threads share.
-        (last & OWNER_BIT == 0).then(|| (unsafe { entry.cast().as_ref() }, last))
+        is_written.then(|| (unsafe { entry.cast().as_ref() }, last))
     }
 
     /// Copies one owned entry over another. The owner bit belongs to the position, so it stays.

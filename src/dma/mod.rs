@@ -10,8 +10,10 @@ mod work_ring;
 pub(crate) use arena::{Dma, DmaBuf};
 pub(crate) use buddy::Buddy;
 pub(crate) use entry_ring::{ENTRY_BYTES, EntryRing};
-pub(crate) use view::Record;
-pub(crate) use work_ring::{Slot, WorkRing};
+pub(crate) use view::{Record, RecordLines};
+pub(crate) use work_ring::{Slot, Slots, WorkRing};
 
+/// No two buffers share one, so no two threads fight over one, and neither does a thread with the card.
+pub(crate) const CACHE_LINE: usize = 64;
 /// The card's page, whatever the host's is.
 pub(crate) const PAGE: usize = 4096;

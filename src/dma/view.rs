@@ -2,13 +2,16 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 
 use vm_memory::VolatileSlice;
 
-use super::{Dma, DmaBuf};
+use super::{CACHE_LINE, Dma, DmaBuf};
 use crate::error::Result;
+use crate::sync::lock;
+
+const WORD: usize = size_of::<u32>();
 
 impl DmaBuf {
     /// For mailboxes and translation entries, which one thread at a time writes while the card is not using them.
@@ -19,6 +22,7 @@ impl DmaBuf {
 }
 
 /// A doorbell record: a big-endian counter in host memory that the card reads when it needs to.
+#[derive(Clone)]
 pub(crate) struct Record {
     word: NonNull<AtomicU32>,
     buffer: Arc<DmaBuf>,
@@ -30,21 +34,17 @@ unsafe impl Send for Record {}
 unsafe impl Sync for Record {}
 
 impl Record {
-    /// A CQ's record is two words, and must be aligned to its size.
-    const BYTES: usize = 8;
-
-    pub(crate) fn new(dma: &Arc<Dma>) -> Result<Self> {
-        let buffer = dma.allocate(Self::BYTES)?;
-        Ok(Self { word: buffer.at(0, Self::BYTES).cast(), buffer })
+    /// The start of a cache line that nothing else uses.
+    pub(crate) fn alone(dma: &Arc<Dma>) -> Result<Self> {
+        Ok(Self::within(dma.allocate(CACHE_LINE)?, 0))
     }
 
-    pub(crate) fn buffer(&self) -> &Arc<DmaBuf> {
-        &self.buffer
+    fn within(buffer: Arc<DmaBuf>, offset: usize) -> Self {
+        Self { word: buffer.at(offset, WORD).cast(), buffer }
     }
 
-    /// Another handle to the same word.
-    pub(crate) fn share(&self) -> Self {
-        Self { word: self.word, buffer: self.buffer.clone() }
+    pub(crate) fn iova(&self) -> u64 {
+        self.buffer.iova() + (self.word.addr().get() % CACHE_LINE) as u64
     }
 
     #[inline(always)]
@@ -60,5 +60,24 @@ impl Record {
 
     pub(crate) fn get(&self) -> u32 {
         u32::from_be(self.word().load(Relaxed))
+    }
+}
+
+/// Packs records that one thread is likely to write, so that thousands of them stay in its cache.
+#[derive(Default)]
+pub(crate) struct RecordLines {
+    /// The line being dealt out, and how much of it has gone. It is freed with its last record.
+    current: Mutex<(Weak<DmaBuf>, usize)>,
+}
+
+impl RecordLines {
+    pub(crate) fn next(&self, dma: &Arc<Dma>) -> Result<Record> {
+        let mut current = lock(&self.current);
+        let (line, offset) = match current.0.upgrade() {
+            Some(line) if current.1 < CACHE_LINE => (line, current.1),
+            _ => (dma.allocate(CACHE_LINE)?, 0),
+        };
+        *current = (Arc::downgrade(&line), offset + WORD);
+        Ok(Record::within(line, offset))
     }
 }

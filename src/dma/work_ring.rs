@@ -36,7 +36,22 @@ impl<const MIN: usize> WorkRing<MIN> {
     }
 
     #[inline(always)]
-    pub(crate) fn slots(&self) -> u32 {
+    pub(crate) fn slots(&mut self) -> Slots<'_, MIN> {
+        Slots { first: self.first, mask: self.mask, stride: self.stride, _ring: PhantomData }
+    }
+}
+
+/// A copy of a ring's shape, which stays in registers across the barriers that would have it loaded again.
+pub(crate) struct Slots<'a, const MIN: usize> {
+    first: NonNull<u8>,
+    mask: u32,
+    stride: u32,
+    _ring: PhantomData<&'a mut ()>,
+}
+
+impl<const MIN: usize> Slots<'_, MIN> {
+    #[inline(always)]
+    pub(crate) fn count(&self) -> u32 {
         self.mask + 1
     }
 
@@ -47,8 +62,8 @@ impl<const MIN: usize> WorkRing<MIN> {
 
     /// The slot that the low bits of `index` choose.
     #[inline(always)]
-    pub(crate) fn slot(&mut self, index: u32) -> Slot<'_, MIN> {
-        // SAFETY: the masked index is that of a slot, and `new` checked that all are in the buffer.
+    pub(crate) fn get(&mut self, index: u32) -> Slot<'_, MIN> {
+        // SAFETY: the masked index is that of a slot, and `WorkRing::new` checked that all are in the buffer.
         let start = unsafe { self.first.add((index & self.mask) as usize * self.stride()) };
         Slot { start, len: self.stride(), _ring: PhantomData }
     }
@@ -62,6 +77,11 @@ pub(crate) struct Slot<'a, const MIN: usize> {
 }
 
 impl<const MIN: usize> Slot<'_, MIN> {
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
     #[inline(always)]
     fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
         let end = offset.saturating_add(len);

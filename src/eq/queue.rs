@@ -74,7 +74,10 @@ impl EventQueue {
     /// Hands over the waiting entries, at most one lap of them.
     pub(super) fn drain(&mut self, mut handle: impl FnMut(Report)) {
         let start = self.index;
-        while self.index.wrapping_sub(start) < self.ring.entries() && let Some((eqe, _)) = self.ring.get::<Eqe>(self.index) { handle(eqe.decode());
+        while self.index.wrapping_sub(start) < self.ring.entries()
+            && let Some((eqe, _)) = self.ring.get::<Eqe>(self.index)
+        {
+            handle(eqe.decode());
             self.index = self.index.wrapping_add(1);
             if self.index.is_multiple_of(SPARE_ENTRIES) {
                 self.ring_doorbell(0);

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use super::inbox::Remains;
 use super::{Inbox, Note, Queue, Route, SendLedger, distance};
-use crate::dma::{EntryRing, Record};
+use crate::dma::{EntryRing, Record, RecordLines};
 use crate::error::{Error, Result};
 use crate::hca::{Object, Parent, Uar};
 use crate::icm::Number;
@@ -25,6 +25,8 @@ pub(crate) struct CqShared {
     consumer_index: Record,
     /// Its queues ring their doorbells here too, so threads with their own CQs share no page.
     pub(crate) uar: Uar,
+    /// Its SRQs keep their doorbell records here, for the same reason.
+    pub(crate) srq_records: RecordLines,
     object: Object,
 }
 
@@ -36,7 +38,8 @@ impl Parent for CqShared {
 
 impl CqShared {
     pub(crate) fn new(object: Object, uar: Uar, ring: EntryRing, consumer_index: Record, room: u64) -> Self {
-        Self { needs_poller: false.into(), inbox: Mutex::default(), room, ring, consumer_index, uar, object }
+        let (needs_poller, inbox, srq_records) = Default::default();
+        Self { needs_poller, inbox, room, ring, consumer_index, uar, srq_records, object }
     }
 
     /// The poller must ask *after* it has read an entry's owner bit. A queue's note is left before the card

@@ -12,5 +12,5 @@ mod sends;
 pub(crate) use inbox::{Inbox, Note, Queue, Route, distance};
 pub use link::CqHandle;
 pub(crate) use link::{CqShared, Membership};
-pub(crate) use receives::{ReceiveLedger, Returner, Taken};
+pub(crate) use receives::{Poster, ReceiveLedger, Returner, Taken};
 pub(crate) use sends::SendLedger;

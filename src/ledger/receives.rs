@@ -8,12 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
+use crate::prefetch::prefetch;
+
 // A state that fits in 16 bits means "free, and followed by that slot".
-const LAST_FREE: u32 = 1 << 16;
+/// The end of the free list, or an owned buffer that is not posted.
+const IDLE: u32 = 1 << 16;
 const POSTED: u32 = 2 << 16;
 /// The slot's buffer is the SRQ's own. Such slots never enter the free list; tickets bring them back.
 const POSTED_OWNED: u32 = 3 << 16;
-const LENT: u32 = 4 << 16;
 
 struct Slot {
     /// The user's token, or for an owned buffer the SRQ's id.
@@ -25,44 +27,50 @@ struct Slot {
 pub(crate) struct ReceiveLedger(Arc<[Slot]>);
 
 impl ReceiveLedger {
-    fn new(depth: u16, token: u64, state: impl Fn(u32) -> u32) -> Self {
-        Self(
-            (0..=depth.into())
-                .map(|index| Slot { token: token.into(), state: state(index).into() })
-                .collect(),
-        )
-    }
-
     /// All slots are free and in order. The head is slot 0, and the spare is slot `depth`.
-    pub(crate) fn for_tokens(depth: u16) -> Self {
-        Self::new(depth, 0, |index| if index < depth.into() { index + 1 } else { LAST_FREE })
+    pub(crate) fn for_tokens(depth: u32) -> Self {
+        Self::new(depth, 0, |index| index + 1)
     }
 
     /// All slots but the spare, slot `depth`, are posted.
-    pub(crate) fn for_owned(depth: u16, srq_id: u64) -> Self {
-        Self::new(depth, srq_id, |index| if index < depth.into() { POSTED_OWNED } else { LENT })
+    pub(crate) fn for_owned(depth: u32, srq_id: u64) -> Self {
+        Self::new(depth, srq_id, |_| POSTED_OWNED)
     }
 
+    fn new(depth: u32, token: u64, state: impl Fn(u32) -> u32) -> Self {
+        let states = (0..depth).map(state).chain([IDLE]);
+        Self(states.map(|state| Slot { token: token.into(), state: state.into() }).collect())
+    }
+
+    #[inline(always)]
+    pub(crate) fn poster(&self) -> Poster<'_> {
+        Poster(&self.0)
+    }
+
+    /// The poller's side. A ledger has only one. `poster_state` is the address of what a repost will need.
+    pub(crate) fn returner(&self, poster_state: usize) -> Returner {
+        Returner { ledger: self.clone(), tail: self.0.len() as u32 - 1, poster_state }
+    }
+}
+
+pub(crate) struct Poster<'a>(&'a [Slot]);
+
+impl Poster<'_> {
     /// Marks the head of the free list as posted, and gives the new head. `None` if `head` is the spare.
     #[inline(always)]
-    pub(crate) fn post(&self, head: u16, token: u64) -> Option<u16> {
-        let slot = self.0.get(usize::from(head))?;
-        let next = u16::try_from(slot.state.load(Acquire)).ok()?;
+    pub(crate) fn post(&self, head: u32, token: u64) -> Option<u32> {
+        let slot = self.0.get(head as usize)?;
+        let next = Some(slot.state.load(Acquire)).filter(|&state| state < IDLE)?;
         slot.token.store(token, Relaxed);
         slot.state.store(POSTED, Release);
         Some(next)
     }
 
+    /// Marks the spare as posted, if this is the ledger of the SRQ with `srq_id`.
     #[inline(always)]
-    pub(crate) fn post_owned(&self, index: u16) {
-        if let Some(slot) = self.0.get(usize::from(index)) {
-            slot.state.store(POSTED_OWNED, Release);
-        }
-    }
-
-    /// The poller's side. A ledger has only one.
-    pub(crate) fn returner(&self) -> Returner {
-        Returner { ledger: self.clone(), tail: (self.0.len() - 1) as u16 }
+    pub(crate) fn post_owned(&self, spare: u32, srq_id: u64) -> bool {
+        let slot = self.0.get(spare as usize).filter(|slot| slot.token.load(Relaxed) == srq_id);
+        slot.inspect(|slot| slot.state.store(POSTED_OWNED, Release)).is_some()
     }
 }
 
@@ -80,12 +88,23 @@ pub(crate) enum Taken {
 #[derive(Default)]
 pub(crate) struct Returner {
     ledger: ReceiveLedger,
-    tail: u16,
+    tail: u32,
+    /// An address that is only ever prefetched.
+    poster_state: usize,
 }
 
 impl Returner {
     pub(crate) fn exists(&self) -> bool {
         !self.ledger.0.is_empty()
+    }
+
+    /// Starts fetching what completing slot `index`, and posting again, will touch.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, index: u16) {
+        let address = |index: usize| self.ledger.0.as_ptr().wrapping_add(index).addr();
+        let index = usize::from(index);
+        // In a full SRQ, the spare is the slot that completed before this one.
+        [address(index), address(index.wrapping_sub(1)), self.poster_state].into_iter().for_each(prefetch);
     }
 
     /// Ends the receive in slot `index`, if there is one. An owned buffer is left alone unless the
@@ -97,14 +116,14 @@ impl Returner {
         let state = slot.state.load(Acquire);
         let token = slot.token.load(Relaxed);
         if state == POSTED {
-            let tail = slots.get(usize::from(std::mem::replace(&mut self.tail, index)))?;
-            slot.state.store(LAST_FREE, Relaxed);
+            let tail = slots.get(std::mem::replace(&mut self.tail, index.into()) as usize)?;
+            slot.state.store(IDLE, Relaxed);
             tail.state.store(index.into(), Release);
             Some(Taken::Token(token))
         } else if state != POSTED_OWNED {
             None
         } else if certain {
-            slot.state.store(LENT, Relaxed);
+            slot.state.store(IDLE, Relaxed);
             Some(Taken::Buffer(token))
         } else {
             Some(Taken::Doubtful)

@@ -35,11 +35,11 @@ impl Segment {
     #[inline(always)]
     pub(crate) fn write<const MIN: usize>(self, wqe: &mut Slot<'_, MIN>, at: usize, count_last: bool) {
         wqe.put(at + offset_of!(DataSegment, address), &U64::new(self.address));
-        wqe.put(at + offset_of!(DataSegment, lkey), &U32::new(self.lkey));
         if count_last {
+            wqe.put(at + offset_of!(DataSegment, lkey), &U32::new(self.lkey));
             wqe.commit(at + offset_of!(DataSegment, byte_count), self.byte_count);
         } else {
-            wqe.put(at + offset_of!(DataSegment, byte_count), &U32::new(self.byte_count));
+            wqe.put(at, &U64::new(u64::from(self.byte_count) << 32 | u64::from(self.lkey)));
         }
     }
 }

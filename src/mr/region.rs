@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::mpt::{self, Registration};
-use super::{Segment, Destination, ProtectionDomain, Source};
+use super::{Destination, ProtectionDomain, Segment, Source};
 use crate::dma::DmaBuf;
 use crate::error::{BoundsError, Result, check_range};
 use crate::hca::Object;
@@ -71,7 +71,11 @@ impl Region {
     #[inline(always)]
     pub fn destination(&self, offset: usize, len: usize) -> Result<Destination, BoundsError> {
         self.check(offset, len, (1..=MAX_DESCRIPTOR).contains(&len))?;
-        Ok(Destination(Segment { byte_count: len as u32, lkey: self.key, address: self.address + offset as u64 }))
+        Ok(Destination(Segment {
+            byte_count: len as u32,
+            lkey: self.key,
+            address: self.address + offset as u64,
+        }))
     }
 
     /// Copies `bytes` to `offset`.
@@ -94,7 +98,7 @@ impl Region {
 
     #[inline(always)]
     fn check(&self, offset: usize, len: usize, len_is_usable: bool) -> Result<(), BoundsError> {
-        if len_is_usable && len <= self.len && offset <= self.len - len {
+        if len_is_usable && offset.checked_add(len).is_some_and(|end| end <= self.len) {
             return Ok(());
         }
         std::hint::cold_path();

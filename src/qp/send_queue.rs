@@ -137,12 +137,13 @@ impl SendQueue {
             _ if self.head == self.limit => self.find_room()?,
             _ => {}
         }
-        let (index, slots) = (self.head, self.ring.slots());
+        let (index, mut slots) = (self.head, self.ring.slots());
         self.head = index.wrapping_add(1);
         self.ledger.post(index, request.token);
-        wqe::write(&mut self.ring.slot(index), request, transport_flags, index & slots != 0);
-        if self.ring.stride() > BLOCK {
-            wqe::stamp(&mut self.ring.slot(index.wrapping_add(self.headroom)));
+        let second_lap = index & slots.count() != 0;
+        wqe::write(&mut slots.get(index), request, transport_flags, second_lap);
+        if slots.stride() > BLOCK {
+            wqe::stamp(&mut slots.get(index.wrapping_add(self.headroom)));
         }
         Ok(())
     }

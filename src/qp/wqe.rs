@@ -105,9 +105,10 @@ pub(super) fn stamp(wqe: &mut Wqe<'_>) {
 
 /// Makes every slot look like a leftover of the lap before the first. Needed before each RST2INIT_QP.
 pub(super) fn invalidate<const MIN: usize>(ring: &mut WorkRing<MIN>) {
-    let stride = ring.stride();
-    for index in 0..ring.slots() {
-        let mut wqe = ring.slot(index);
+    let mut slots = ring.slots();
+    let stride = slots.stride();
+    for index in 0..slots.count() {
+        let mut wqe = slots.get(index);
         wqe.put(offset_of!(ControlSegment, size), &U32::new(0));
         (BLOCK..stride).step_by(BLOCK).for_each(|at| wqe.commit(at, STAMP));
         wqe.commit(offset_of!(ControlSegment, owner_and_opcode), OWNER);

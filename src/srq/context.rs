@@ -8,7 +8,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use super::wqe::{self, WqeList};
 use crate::cmd::Command;
 use crate::cmd::opcode::{HW2SW_SRQ, SW2HW_SRQ};
-use crate::dma::{Record, WorkRing};
+use crate::dma::WorkRing;
 use crate::error::{Result, check_range};
 use crate::hca::{Object, Parent};
 use crate::icm::{Kind, Translation};
@@ -65,12 +65,20 @@ pub struct SrqHandle(pub(crate) Arc<SrqShared>);
 
 debug_by!(SrqHandle: number);
 
+/// What an SRQ's handle points to. A table of handles is then small, and the poller knows where `list` is.
+#[repr(C)]
+pub(super) struct Parts<T> {
+    pub(super) list: WqeList,
+    pub(super) handle: SrqHandle,
+    pub(super) buffers: T,
+}
+
 /// The shape of a new SRQ.
 pub(super) struct Plan<'a> {
     pub(super) pd: &'a ProtectionDomain,
     pub(super) cq: &'a CqHandle,
     pub(super) scope: Scope<'a>,
-    pub(super) depth: u16,
+    pub(super) depth: u32,
     pub(super) buffers: u32,
 }
 
@@ -83,24 +91,25 @@ impl<'a> Plan<'a> {
         buffers: u32,
     ) -> Result<Self> {
         let caps = &pd.hca().caps;
-        let depth = check_range("an SRQ's depth", depth, 1..=caps.max_srq_depth)? as u16;
+        let depth = check_range("an SRQ's depth", depth, 1..=caps.max_srq_depth)?;
         let buffers =
             check_range("the buffers in one receive", buffers, 1..=caps.max_buffers.saturating_sub(1))?;
         Ok(Self { pd, cq, scope, depth, buffers })
     }
 
     /// Gives the card an SRQ with nothing posted. `owned` stays registered for as long as that exists.
-    pub(super) fn create(
+    pub(super) fn create<T>(
         &self,
-        ledger: &ReceiveLedger,
+        ledger: ReceiveLedger,
         owned: Option<&Region>,
-    ) -> Result<(SrqHandle, WqeList)> {
+        buffers: T,
+    ) -> Result<Box<Parts<T>>> {
         let hca = self.pd.hca();
         let mut object = Object::new(hca, hca.backed_number(&hca.pools.srqs, Kind::Srq)?);
         let (number, srqn) = (object.number(), Srqn::from_word(object.number()));
-        let (slots, stride) = ((u32::from(self.depth) + 1).next_power_of_two(), wqe::stride(self.buffers));
+        let (slots, stride) = ((self.depth + 1).next_power_of_two(), wqe::stride(self.buffers));
         let (memory, mtt) = hca.ring_memory(slots as usize * stride)?;
-        let record = Record::new(&hca.firmware.dma)?;
+        let record = self.cq.0.srq_records.next(&hca.firmware.dma)?;
 
         let cqn = object.depend_on(&self.cq.0)?;
         let (queue, xrc_domain, cqn) = match self.scope {
@@ -114,23 +123,28 @@ impl<'a> Plan<'a> {
             cqn: cqn.into(),
             translation: mtt.translation(),
             pd: object.depend_on(&self.pd.0)?.into(),
-            record: record.buffer().iova().into(),
+            record: record.iova().into(),
             ..SrqContext::new_zeroed()
         };
         if let Some(region) = owned {
             object.depend_on(&region.object)?;
         }
-        object.hold((mtt, record.buffer().clone()));
-        let list = WqeList::new(WorkRing::new(memory, 0, slots, stride), record);
+        object.hold((mtt, record.clone()));
+        let list = WqeList::new(WorkRing::new(memory, 0, slots, stride), record, ledger);
 
-        let membership = self.cq.join(queue, Route::Receives(ledger.returner()), self.depth.into())?;
+        let parts = Box::<Parts<T>>::new_uninit();
+        let membership = self.cq.join(
+            queue,
+            Route::Receives(list.ledger.returner(parts.as_ptr().addr())),
+            self.depth.into(),
+        )?;
         let mut shared = SrqShared { object, membership, is_xrc: matches!(self.scope, Scope::Xrc(_)) };
         shared.object.hand_over(
             Command::new(SW2HW_SRQ, number),
             &context,
             Command::take_back(HW2SW_SRQ, number),
         )?;
-        Ok((SrqHandle(Arc::new(shared)), list))
+        Ok(Box::write(parts, Parts { list, handle: SrqHandle(Arc::new(shared)), buffers }))
     }
 }
 

@@ -4,17 +4,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::context::Plan;
-use super::wqe::WqeList;
+use super::context::{Parts, Plan};
+use super::wqe::Appender;
 use super::{Scope, SrqHandle};
-use crate::dma::{DmaBuf, barrier};
+use crate::dma::{CACHE_LINE, DmaBuf};
 use crate::error::{BoundsError, Error, Result, check_range};
 use crate::ids::Srqn;
 use crate::ledger::{CqHandle, ReceiveLedger};
 use crate::mr::{ProtectionDomain, Region};
-
-/// Buffers start on cache lines, so that the card never writes a line that is being read.
-const BUFFER_ALIGN: usize = 64;
 
 /// An srqn is reused, and another device has the same ones. An id is never used twice.
 static NEXT_ID: AtomicU64 = AtomicU64::new(0);
@@ -40,15 +37,24 @@ impl OwnedSrqConfig {
 #[must_use = "the buffer stays out of use until the ticket is reposted"]
 pub struct Ticket {
     srq_id: u64,
-    slot: u16,
+    slot: u32,
     len: u32,
 }
 
 impl Ticket {
-    /// For the poller, when the ledger has just marked the slot as lent. So a slot has at most one ticket.
+    /// For the poller, when the ledger has just ended the slot's receive. So a slot has at most one ticket.
     #[inline(always)]
     pub(crate) fn new(srq_id: u64, slot: u16, len: u32) -> Self {
-        Self { srq_id, slot, len }
+        Self { srq_id, slot: slot.into(), len }
+    }
+
+    #[inline(always)]
+    fn spend(self, appender: &mut Appender<'_>) -> Result<(), ForeignTicket> {
+        if !appender.post_owned(self.srq_id, self.slot) {
+            std::hint::cold_path();
+            return Err(ForeignTicket(self));
+        }
+        Ok(())
     }
 }
 
@@ -70,14 +76,13 @@ impl From<ForeignTicket> for Error {
 /// Each of its completions gives a [`Ticket`], which lends the message as a slice and is spent to repost.
 /// [`OwnedSrq::new`] makes a plain one, and [`XrcDomain::owned_srq`](crate::XrcDomain::owned_srq) one that
 /// XRC initiators address by number. It is dropped as an [`Srq`](crate::Srq) is.
-pub struct OwnedSrq {
-    list: WqeList,
-    ledger: ReceiveLedger,
-    id: u64,
-    buffer_bytes: u32,
+pub struct OwnedSrq(Box<Parts<Buffers>>);
+
+struct Buffers {
+    srq_id: u64,
+    bytes_each: u32,
     /// No descriptor of it exists but those in the WQEs, and it grants no remote access.
     memory: Arc<DmaBuf>,
-    handle: SrqHandle,
 }
 
 impl OwnedSrq {
@@ -98,22 +103,25 @@ impl OwnedSrq {
         let plan = Plan::new(pd, cq, scope, config.depth, 1)?;
         let limit = pd.hca().caps.max_message_bytes;
         let buffer_bytes = check_range("a receive buffer's size in bytes", config.buffer_bytes, 1..=limit)?;
+        let depth = plan.depth;
         // The spare slot has a buffer too: a repost makes the spare the last posted WQE, and itself the spare.
-        let region = Region::new(pd, buffer_offset(plan.depth + 1, buffer_bytes))?;
-        let id = NEXT_ID.fetch_add(1, Relaxed);
-        let ledger = ReceiveLedger::for_owned(plan.depth, id);
-        let (handle, mut list) = plan.create(&ledger, Some(&region))?;
-        for slot in 0..=plan.depth {
-            list.fill(slot, &[region.destination(buffer_offset(slot, buffer_bytes), buffer_bytes as usize)?]);
+        let region = Region::new(pd, buffer_offset(depth + 1, buffer_bytes))?;
+        let srq_id = NEXT_ID.fetch_add(1, Relaxed);
+        let buffers = Buffers { srq_id, bytes_each: buffer_bytes, memory: region.memory.clone() };
+        let mut parts = plan.create(ReceiveLedger::for_owned(depth, srq_id), Some(&region), buffers)?;
+        for slot in 0..=depth {
+            let buffer = region.destination(buffer_offset(slot, buffer_bytes), buffer_bytes as usize)?;
+            parts.list.fill(slot, &[buffer]);
         }
-        (1..=plan.depth).for_each(|successor| list.append(successor));
-        list.announce();
-        Ok(Self { list, ledger, id, buffer_bytes, memory: region.memory, handle })
+        let mut appender = parts.list.appender();
+        (1..=depth).for_each(|successor| appender.append(successor, None));
+        appender.announce();
+        Ok(Self(parts))
     }
 
     /// Its number.
     pub fn number(&self) -> Srqn {
-        self.handle.number()
+        self.0.handle.number()
     }
 
     /// The message that `ticket` stands for, where the card put it.
@@ -140,13 +148,13 @@ impl OwnedSrq {
     #[inline]
     #[allow(unsafe_code)]
     pub fn payload<'a>(&'a self, ticket: &'a Ticket) -> Result<&'a [u8]> {
-        let len = ticket.len as usize;
-        if ticket.srq_id != self.id {
+        let (len, &Buffers { srq_id, bytes_each, ref memory }) = (ticket.len as usize, &self.0.buffers);
+        if ticket.srq_id != srq_id {
             return Err(Error::Invalid(FOREIGN_TICKET.into()));
-        } else if ticket.len > self.buffer_bytes {
-            return Err(BoundsError { offset: 0, len, size: self.buffer_bytes as usize }.into());
+        } else if ticket.len > bytes_each {
+            return Err(BoundsError { offset: 0, len, size: bytes_each as usize }.into());
         }
-        let start = self.memory.at(buffer_offset(ticket.slot, self.buffer_bytes), len);
+        let start = memory.at(buffer_offset(ticket.slot, bytes_each), len);
         // SAFETY: `self` keeps the bytes mapped. Only the card writes them, and only while the slot is
         // posted. The slot's one ticket shows that it has completed, and is borrowed, so it cannot be
         // spent to post the slot again.
@@ -159,51 +167,36 @@ impl OwnedSrq {
     /// If the ticket is another SRQ's.
     #[inline(always)]
     pub fn repost(&mut self, ticket: Ticket) -> Result<(), ForeignTicket> {
-        self.append(ticket).map(|()| self.announce())
+        let mut appender = self.0.list.appender();
+        ticket.spend(&mut appender)?;
+        appender.announce();
+        Ok(())
     }
 
     /// Starts a run of reposts that the card is told of together.
     #[inline(always)]
     pub fn batch(&mut self) -> RepostBatch<'_> {
-        RepostBatch(self)
-    }
-
-    #[inline(always)]
-    fn append(&mut self, ticket: Ticket) -> Result<(), ForeignTicket> {
-        if ticket.srq_id != self.id {
-            std::hint::cold_path();
-            return Err(ForeignTicket(ticket));
-        }
-        let spare = self.list.next;
-        self.list.append(ticket.slot);
-        self.ledger.post_owned(spare);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn announce(&self) {
-        // The user's reads of a buffer must end before the card may write it again.
-        barrier::after_reads();
-        self.list.announce();
+        RepostBatch(self.0.list.appender().proof_against_leaks())
     }
 }
 
+/// Buffers start on cache lines, so that the card never writes a line that is being read.
 #[inline(always)]
-fn buffer_offset(slot: u16, buffer_bytes: u32) -> usize {
-    usize::from(slot) * (buffer_bytes as usize).next_multiple_of(BUFFER_ALIGN)
+fn buffer_offset(slot: u32, buffer_bytes: u32) -> usize {
+    slot as usize * (buffer_bytes as usize).next_multiple_of(CACHE_LINE)
 }
 
 impl AsRef<SrqHandle> for OwnedSrq {
     fn as_ref(&self) -> &SrqHandle {
-        &self.handle
+        &self.0.handle
     }
 }
 
 debug_by!(OwnedSrq: number);
 
-/// Reposts that reach the card when this is dropped.
+/// Reposts that reach the card when this is dropped. If it is leaked, its SRQ takes no more tickets.
 #[derive(Debug)]
-pub struct RepostBatch<'a>(&'a mut OwnedSrq);
+pub struct RepostBatch<'a>(Appender<'a>);
 
 impl RepostBatch<'_> {
     /// Like [`OwnedSrq::repost`].
@@ -212,7 +205,7 @@ impl RepostBatch<'_> {
     /// As there. The batch's earlier reposts stand.
     #[inline(always)]
     pub fn repost(&mut self, ticket: Ticket) -> Result<(), ForeignTicket> {
-        self.0.append(ticket)
+        ticket.spend(&mut self.0)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The SRQ of verbs: the user posts buffers, each with a token that its completion returns.
 
-use super::context::Plan;
-use super::wqe::WqeList;
+use super::context::{Parts, Plan};
+use super::wqe::Appender;
 use super::{Scope, SrqHandle};
 use crate::error::{PostError, Result};
 use crate::ids::Srqn;
@@ -34,11 +34,7 @@ impl SrqConfig {
 ///
 /// Dropping it discards its completions that have not been polled, and no others. A plain SRQ lives on
 /// until its QPs have been dropped too.
-pub struct Srq {
-    list: WqeList,
-    ledger: ReceiveLedger,
-    handle: SrqHandle,
-}
+pub struct Srq(Box<Parts<()>>);
 
 impl Srq {
     /// Creates a plain SRQ. The receives of all its QPs complete on `cq`.
@@ -57,14 +53,12 @@ impl Srq {
         config: SrqConfig,
     ) -> Result<Self> {
         let plan = Plan::new(pd, cq, scope, config.depth, config.max_buffers)?;
-        let ledger = ReceiveLedger::for_tokens(plan.depth);
-        let (handle, list) = plan.create(&ledger, None)?;
-        Ok(Self { list, ledger, handle })
+        plan.create(ReceiveLedger::for_tokens(plan.depth), None, ()).map(Self)
     }
 
     /// Its number.
     pub fn number(&self) -> Srqn {
-        self.handle.number()
+        self.0.handle.number()
     }
 
     /// Posts one receive, whose message fills `buffers` in order.
@@ -73,42 +67,30 @@ impl Srq {
     /// If the queue is full, or the list too long.
     #[inline(always)]
     pub fn post(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
-        self.append(token, buffers).map(|()| self.list.announce())
+        let mut appender = self.0.list.appender();
+        appender.post(token, buffers)?;
+        appender.announce();
+        Ok(())
     }
 
     /// Starts a run of receives that the card is told of together.
     #[inline(always)]
     pub fn batch(&mut self) -> ReceiveBatch<'_> {
-        ReceiveBatch(self)
-    }
-
-    #[inline(always)]
-    fn append(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
-        if buffers.len() > 1 && buffers.len() > self.list.max_buffers() {
-            return Err(PostError::TooManyBuffers { limit: self.list.max_buffers() as u32 });
-        }
-        let index = self.list.next;
-        let Some(successor) = self.ledger.post(index, token) else {
-            std::hint::cold_path();
-            return Err(PostError::QueueFull);
-        };
-        self.list.fill(index, buffers);
-        self.list.append(successor);
-        Ok(())
+        ReceiveBatch(self.0.list.appender().proof_against_leaks())
     }
 }
 
 impl AsRef<SrqHandle> for Srq {
     fn as_ref(&self) -> &SrqHandle {
-        &self.handle
+        &self.0.handle
     }
 }
 
 debug_by!(Srq: number);
 
-/// Receives that reach the card when this is dropped.
+/// Receives that reach the card when this is dropped. If it is leaked, its SRQ stays full.
 #[derive(Debug)]
-pub struct ReceiveBatch<'a>(&'a mut Srq);
+pub struct ReceiveBatch<'a>(Appender<'a>);
 
 impl ReceiveBatch<'_> {
     /// Like [`Srq::post`].
@@ -117,13 +99,13 @@ impl ReceiveBatch<'_> {
     /// As there. The batch's earlier receives stand.
     #[inline(always)]
     pub fn post(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
-        self.0.append(token, buffers)
+        self.0.post(token, buffers)
     }
 }
 
 impl Drop for ReceiveBatch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.list.announce();
+        self.0.announce();
     }
 }

@@ -4,8 +4,10 @@ use std::mem::offset_of;
 
 use zerocopy::big_endian::U16;
 
-use crate::dma::{Record, WorkRing, barrier};
-use crate::mr::{Segment, Destination};
+use crate::dma::{Record, Slot, Slots, WorkRing, barrier};
+use crate::error::PostError;
+use crate::ledger::{Poster, ReceiveLedger};
+use crate::mr::{Destination, Segment};
 
 layout! {
     /// Starts every WQE. A scatter list follows.
@@ -14,69 +16,136 @@ layout! {
     }
 }
 
-const SEGMENT: usize = Segment::BYTES;
-pub(super) const MIN_STRIDE: usize = size_of::<Link>() + SEGMENT;
+const MIN_STRIDE: usize = size_of::<Link>() + Segment::BYTES;
 
 pub(super) fn stride(buffers: u32) -> usize {
-    (size_of::<Link>() + buffers as usize * SEGMENT).next_power_of_two()
+    (size_of::<Link>() + buffers as usize * Segment::BYTES).next_power_of_two()
 }
 
+#[derive(Clone, Copy)]
+struct Position {
+    /// The unposted WQE that the last posted one names.
+    next: u32,
+    /// The card is told the low 16 bits.
+    posted: u32,
+}
+
+/// All that a post needs, in one cache line.
+#[repr(align(64))]
 pub(super) struct WqeList {
     ring: WorkRing<MIN_STRIDE>,
     record: Record,
-    /// The unposted WQE that the last posted one names.
-    pub(super) next: u16,
-    posted: u16,
+    position: Position,
+    pub(super) ledger: ReceiveLedger,
 }
+
+const _: () = assert!(size_of::<WqeList>() == 64);
 
 impl WqeList {
     /// Links every WQE to the one after it, and empties its scatter list. The card starts at WQE 0.
-    pub(super) fn new(mut ring: WorkRing<MIN_STRIDE>, record: Record) -> Self {
-        let (slots, stride) = (ring.slots(), ring.stride());
-        for index in 0..slots {
-            let mut wqe = ring.slot(index);
-            wqe.put(offset_of!(Link, next), &U16::new(((index + 1) % slots) as u16));
-            (size_of::<Link>()..stride)
-                .step_by(SEGMENT)
-                .for_each(|at| Segment::END_OF_LIST.write(&mut wqe, at, false));
+    pub(super) fn new(mut ring: WorkRing<MIN_STRIDE>, record: Record, ledger: ReceiveLedger) -> Self {
+        let mut slots = ring.slots();
+        let count = slots.count();
+        for index in 0..count {
+            let mut wqe = slots.get(index);
+            wqe.put(offset_of!(Link, next), &U16::new(((index + 1) % count) as u16));
+            for at in (size_of::<Link>()..wqe.len()).step_by(Segment::BYTES) {
+                Segment::END_OF_LIST.write(&mut wqe, at, false);
+            }
         }
-        Self { ring, record, next: 0, posted: 0 }
-    }
-
-    #[inline(always)]
-    pub(super) fn max_buffers(&self) -> usize {
-        (self.ring.stride() - size_of::<Link>()) / SEGMENT
+        Self { ring, record, position: Position { next: 0, posted: 0 }, ledger }
     }
 
     /// Writes the scatter list of an unposted WQE.
-    #[inline(always)]
-    pub(super) fn fill(&mut self, index: u16, buffers: &[Destination]) {
-        let stride = self.ring.stride();
-        let mut wqe = self.ring.slot(index.into());
-        let mut at = size_of::<Link>();
-        for buffer in buffers {
-            buffer.0.write(&mut wqe, at, false);
-            at += SEGMENT;
-        }
-        if at < stride {
-            Segment::END_OF_LIST.write(&mut wqe, at, false);
-        }
+    pub(super) fn fill(&mut self, index: u32, buffers: &[Destination]) {
+        scatter(&mut self.ring.slots().get(index), buffers);
     }
 
-    /// Counts the next WQE as posted, with `successor` as the one after it.
     #[inline(always)]
-    pub(super) fn append(&mut self, successor: u16) {
-        self.ring.slot(self.next.into()).put(offset_of!(Link, next), &U16::new(successor));
-        self.next = successor;
-        self.posted = self.posted.wrapping_add(1);
+    pub(super) fn appender(&mut self) -> Appender<'_> {
+        let Self { ring, record, position, ledger } = self;
+        Appender { slots: ring.slots(), ledger: ledger.poster(), at: *position, home: position, record }
+    }
+}
+
+/// A run of posts, which keeps its position in registers until it is announced.
+pub(super) struct Appender<'a> {
+    slots: Slots<'a, MIN_STRIDE>,
+    ledger: Poster<'a>,
+    at: Position,
+    home: &'a mut Position,
+    record: &'a Record,
+}
+
+impl Appender<'_> {
+    /// For one that a user holds, and could leak. The list then takes no more posts, where a stale position
+    /// would have the card write to buffers that are lent.
+    #[inline(always)]
+    pub(super) fn proof_against_leaks(self) -> Self {
+        self.home.next = u32::MAX;
+        self
+    }
+
+    #[inline(always)]
+    pub(super) fn post(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
+        let limit = (self.slots.stride() - size_of::<Link>()) / Segment::BYTES;
+        if buffers.len() > 1 && buffers.len() > limit {
+            return Err(PostError::TooManyBuffers { limit: limit as u32 });
+        }
+        let Some(successor) = self.ledger.post(self.at.next, token) else {
+            std::hint::cold_path();
+            return Err(PostError::QueueFull);
+        };
+        self.append(successor, Some(buffers));
+        Ok(())
+    }
+
+    /// Posts the spare with the buffer that it has, and makes `slot` the spare, if this is SRQ `srq_id`.
+    #[inline(always)]
+    pub(super) fn post_owned(&mut self, srq_id: u64, slot: u32) -> bool {
+        let is_ours = self.ledger.post_owned(self.at.next, srq_id);
+        if is_ours {
+            self.append(slot, None);
+        }
+        is_ours
+    }
+
+    /// Counts the next WQE as posted, with `successor` as the one after it, and with `buffers` if they change.
+    #[inline(always)]
+    pub(super) fn append(&mut self, successor: u32, buffers: Option<&[Destination]>) {
+        let mut wqe = self.slots.get(self.at.next);
+        wqe.put(offset_of!(Link, next), &U16::new(successor as u16));
+        if let Some(buffers) = buffers {
+            scatter(&mut wqe, buffers);
+        }
+        self.at = Position { next: successor, posted: self.at.posted.wrapping_add(1) };
     }
 
     /// Lets the card take all that has been appended.
     #[inline(always)]
-    pub(super) fn announce(&self) {
-        let posted = self.posted;
-        // The card reads a WQE as soon as the count covers it.
+    pub(super) fn announce(&mut self) {
+        *self.home = self.at;
+        // As soon as the count covers a WQE, the card reads it, and may write its buffers.
+        barrier::after_reads();
         barrier::after_writes();
-        self.record.set(posted.into());
+        self.record.set(self.at.posted & 0xffff);
+    }
+}
+
+impl std::fmt::Debug for Appender<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Appender").field("next", &self.at.next).finish_non_exhaustive()
+    }
+}
+
+#[inline(always)]
+fn scatter(wqe: &mut Slot<'_, MIN_STRIDE>, buffers: &[Destination]) {
+    let mut at = size_of::<Link>();
+    for buffer in buffers {
+        buffer.0.write(wqe, at, false);
+        at += Segment::BYTES;
+    }
+    if at + Segment::BYTES <= wqe.len() {
+        Segment::END_OF_LIST.write(wqe, at, false);
     }
 }

@@ -21,17 +21,34 @@ pub(crate) fn receiving_srq(qpn: Qpn, dword2: u32) -> Option<Srqn> {
 ///
 /// It is indexed by the whole number. Masking would keep a wrong number in bounds by taking it for another.
 #[derive(Default)]
-pub(crate) struct SrqTable(Vec<Returner>);
+pub(crate) struct SrqTable {
+    entries: Vec<Returner>,
+    live: usize,
+}
 
 impl SrqTable {
     /// Adds an SRQ, or with `None` removes it.
     pub(crate) fn set(&mut self, srqn: Srqn, srq: Option<Returner>) {
         let index = srqn.get() as usize;
-        if srq.is_some() && index >= self.0.len() {
-            self.0.resize_with(index + 1, Returner::default);
+        if srq.is_some() && index >= self.entries.len() {
+            self.entries.resize_with(index + 1, Returner::default);
         }
-        if let Some(entry) = self.0.get_mut(index) {
+        if let Some(entry) = self.entries.get_mut(index) {
+            self.live = self.live + usize::from(srq.is_some()) - usize::from(entry.exists());
             *entry = srq.unwrap_or_default();
+        }
+    }
+
+    /// Whether there are so many SRQs that a message is likely to find its own out of the CPU's cache.
+    #[inline(always)]
+    pub(crate) fn is_large(&self) -> bool {
+        self.live > 256
+    }
+
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, srqn: Srqn, slot: u16) {
+        if let Some(srq) = self.entries.get(srqn.get() as usize) {
+            srq.prefetch(slot);
         }
     }
 
@@ -40,16 +57,25 @@ impl SrqTable {
     /// The srqn of an *error* CQE is not `certain`: the layout calls its dword reserved, though every XRC
     /// driver reads it.
     #[inline(always)]
-    pub(crate) fn complete(&mut self, srqn: Srqn, slot: u16, certain: bool) -> Option<Taken> {
-        self.0.get_mut(srqn.get() as usize)?.complete(slot, certain)
-    }
-
-    /// Why [`SrqTable::complete`] found nothing.
-    #[cold]
-    pub(crate) fn explain(&self, cqn: u32, srqn: Srqn, slot: u16) -> BadCompletion {
-        match self.0.get(srqn.get() as usize) {
-            Some(srq) if srq.exists() => BadCompletion::SrqSlotNotPosted { cqn, srqn: srqn.get(), slot },
-            _ => BadCompletion::UnknownSrq { cqn, srqn: srqn.get() },
-        }
+    pub(crate) fn complete(
+        &mut self,
+        cqn: u32,
+        srqn: Srqn,
+        slot: u16,
+        certain: bool,
+    ) -> Result<Taken, BadCompletion> {
+        let srqn = srqn.get();
+        let Some(srq) = self.entries.get_mut(srqn as usize) else {
+            std::hint::cold_path();
+            return Err(BadCompletion::UnknownSrq { cqn, srqn });
+        };
+        let Some(taken) = srq.complete(slot, certain) else {
+            std::hint::cold_path();
+            return Err(match srq.exists() {
+                true => BadCompletion::SrqSlotNotPosted { cqn, srqn, slot },
+                false => BadCompletion::UnknownSrq { cqn, srqn },
+            });
+        };
+        Ok(taken)
     }
 }

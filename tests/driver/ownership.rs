@@ -125,6 +125,23 @@ fn a_ticket_is_good_only_for_the_srq_that_issued_it() {
 }
 
 #[test]
+fn a_leaked_batch_stops_its_srq_and_harms_nothing() {
+    let rig = Rig::new();
+    let (domain, mut cq) = (rig.domain(), rig.cq(3));
+    let mut srq = domain.owned_srq(rig.pd(), &cq, OwnedSrqConfig::new(2, 8)).unwrap();
+    let mut link = rig.link(&domain, SendQueueConfig::new(1));
+    let [first, second] = [b"one", b"two"].map(|bytes| {
+        link.send(srq.number(), bytes);
+        rig.next(&mut cq).into_ticket().unwrap()
+    });
+    let mut batch = srq.batch();
+    batch.repost(first).unwrap();
+    std::mem::forget(batch);
+    let ForeignTicket(second) = srq.repost(second).unwrap_err();
+    assert_eq!(srq.payload(&second).unwrap(), b"two");
+}
+
+#[test]
 fn a_length_beyond_the_buffer_is_not_lent() {
     let rig = Rig::model("");
     let mut cq = rig.cq(1);

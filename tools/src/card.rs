@@ -1,6 +1,7 @@
 //! The flags that choose a card, and its life from opening to closing.
 
 use std::fmt;
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use mlx4_vfio::{Device, Locator, OpenOptions, Profile, Reset};
@@ -21,6 +22,9 @@ pub struct CardArgs {
     /// Look for events ten times a second, and leave MSI-X off
     #[arg(long)]
     no_interrupts: bool,
+    /// Record every reset, configuration access and command, for `mlx4ctl trace`
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
 }
 
 /// What a result was measured on. It heads every report.
@@ -44,7 +48,11 @@ impl CardArgs {
     pub fn run<T>(&self, profile: Profile, job: impl FnOnce(&Device, Origin) -> Result<T>) -> Result<T> {
         catch_interrupts()?;
         let locator = self.device.clone().map_or_else(Locator::discover, Ok)?;
-        let options = OpenOptions::new().profile(profile).reset(self.reset).interrupts(!self.no_interrupts);
+        let mut options =
+            OpenOptions::new().profile(profile).reset(self.reset).interrupts(!self.no_interrupts);
+        if let Some(path) = &self.trace {
+            options = options.trace(crate::trace::recorder(path)?);
+        }
         progress(format_args!("resetting and booting {locator}"));
         let device = options.open(&locator)?;
         let firmware = device.identity().firmware.to_string();
