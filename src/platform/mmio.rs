@@ -41,9 +41,10 @@ impl Bar {
     /// What a read gives when nothing answers.
     pub(crate) const ALL_ONES: u32 = u32::MAX;
 
-    pub(super) fn mapped(map: MmapRaw) -> Self {
+    /// `device` is kept until the BAR has been unmapped, since a mapped device cannot leave its group.
+    pub(super) fn mapped(map: MmapRaw, device: impl Send + Sync + 'static) -> Self {
         let (base, len) = (NonNull::new(map.as_mut_ptr()), map.len() as u64);
-        let access = Access::Mapped { base: base.unwrap_or(NonNull::dangling()), _mapping: Arc::new(map) };
+        let access = Access::Mapped { base: base.unwrap_or(NonNull::dangling()), _mapping: Arc::new((map, device)) };
         Self { access, len: base.map_or(0, |_| len) }
     }
 

@@ -27,8 +27,7 @@ pub(super) struct Vfio {
     path: PathBuf,
     group: String,
     /// `None` only after a failed [`Platform::reopen`].
-    open: Option<Open>,
-    /// Dropped after `open`, when the IOMMU's mappings are gone for certain.
+    open: Option<Arc<Open>>,
     mapped: Mutex<BTreeMap<u64, Arc<HostMemory>>>,
 }
 
@@ -47,7 +46,7 @@ impl Vfio {
         Ok(vfio)
     }
 
-    fn opened(&self) -> Result<&Open> {
+    fn opened(&self) -> Result<&Arc<Open>> {
         self.open.as_ref().ok_or(Error::NotResponding)
     }
 
@@ -107,24 +106,24 @@ fn explain_map(error: VfioError, pinned: usize) -> Error {
 impl Platform for Vfio {
     // vfio-ioctls only logs a failed region access, so these two use the descriptor.
     fn config_read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        let Open { file, device, .. } = self.opened()?;
+        let Open { file, device, .. } = &**self.opened()?;
         let start = device.get_region_offset(VFIO_PCI_CONFIG_REGION_INDEX);
         file.read_exact_at(into, start + offset as u64).map_err(Error::io("reading PCI configuration space"))
     }
 
     fn config_write(&self, offset: usize, from: &[u8]) -> Result<()> {
-        let Open { file, device, .. } = self.opened()?;
+        let Open { file, device, .. } = &**self.opened()?;
         let start = device.get_region_offset(VFIO_PCI_CONFIG_REGION_INDEX);
         file.write_all_at(from, start + offset as u64).map_err(Error::io("writing PCI configuration space"))
     }
 
     fn map_bar(&self, index: u8) -> Result<Bar> {
-        let Open { file, device, .. } = self.opened()?;
+        let Open { file, device, .. } = &**self.opened()?;
         let (offset, len) = (device.get_region_offset(index.into()), device.get_region_size(index.into()));
         let map = MmapOptions::new().offset(offset).len(len as usize).map_raw(file);
         // A child's copy of the mapping would keep the card open after we have closed it.
         let map = map.and_then(|map| map.advise(Advice::DontFork).map(|()| map));
-        Ok(Bar::mapped(map.map_err(Error::io(format!("mapping BAR{index}")))?))
+        Ok(Bar::mapped(map.map_err(Error::io(format!("mapping BAR{index}")))?, self.opened()?.clone()))
     }
 
     fn reset_function(&self) -> Result<()> {
@@ -144,7 +143,7 @@ impl Platform for Vfio {
         let device =
             VfioDevice::new(&self.path, container.clone(), false).map_err(|e| self.explain_open(e))?;
         let file = ioctl::duplicate(&device).map_err(Error::io("duplicating the device's descriptor"))?;
-        self.open = Some(Open { file, device, container });
+        self.open = Some(Arc::new(Open { file, device, container }));
         Ok(())
     }
 

@@ -148,7 +148,8 @@ impl<'a> Job<'a> {
             } else if idle < SPINS {
                 idle += 1;
             } else {
-                let stalled = self.device.now() - *stalled_since.get_or_insert(self.device.now());
+                let now = self.device.now();
+let stalled = now - *stalled_since.get_or_insert(now);
                 self.device.check_health()?;
                 if stalled > STALL_TIMEOUT {
                     let Tally { sent, received, .. } = self.tally;
