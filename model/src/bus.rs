@@ -1,5 +1,6 @@
 //! The card's side of PCI Express: DMA through the host's mappings, and interrupts.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::ops::Range;
@@ -50,7 +51,11 @@ struct Vector {
     pending: bool,
 }
 
+/// Lookups are remembered in this many places, one for each 2 MiB of addresses.
+const RECENT: usize = 64;
+
 struct Mapping {
+    start: u64,
     size: u64,
     memory: Arc<dyn HostMemory>,
 }
@@ -59,38 +64,73 @@ pub(crate) struct Bus {
     /// The bus-master bit of config space.
     pub master: bool,
     pub interrupts_lost: bool,
-    mappings: BTreeMap<u64, Mapping>,
+    /// In no order.
+    mappings: Vec<Mapping>,
+    /// The place of each mapping, by its start.
+    places: BTreeMap<u64, usize>,
+    /// Guesses at the place of an address's mapping, which may be stale.
+    recent: [Cell<u32>; RECENT],
     vectors: Vec<Vector>,
 }
 
 impl Bus {
     pub fn new(vectors: u16) -> Bus {
         let vectors = (0..vectors).map(|_| Vector::default()).collect();
-        Bus { master: false, interrupts_lost: false, mappings: BTreeMap::new(), vectors }
+        let recent = std::array::from_fn(|_| Cell::new(0));
+        Bus {
+            master: false,
+            interrupts_lost: false,
+            mappings: Vec::new(),
+            places: BTreeMap::new(),
+            recent,
+            vectors,
+        }
     }
 
     pub fn map(&mut self, iova: u64, memory: Arc<dyn HostMemory>) -> Result<(), DmaError> {
         let size = memory.size() as u64;
         let end = iova.checked_add(size).filter(|_| size > 0).ok_or(DmaError::BadRange)?;
-        if let Some((&start, before)) = self.mappings.range(..end).next_back()
-            && start + before.size > iova
+        if let Some((&start, &place)) = self.places.range(..end).next_back()
+            && start + self.mappings[place].size > iova
         {
             return Err(DmaError::Overlap(start));
         }
-        self.mappings.insert(iova, Mapping { size, memory });
+        self.places.insert(iova, self.mappings.len());
+        self.mappings.push(Mapping { start: iova, size, memory });
         Ok(())
     }
 
     /// Removes the mappings that lie wholly in the range: like VFIO, it never splits one.
     pub fn unmap(&mut self, iova: u64, size: u64) -> u64 {
         let end = iova.saturating_add(size);
-        let inside = self.mappings.extract_if(iova..end, |start, mapping| start + mapping.size <= end);
-        inside.map(|(_, mapping)| mapping.size).sum()
+        let mut bytes = 0;
+        while let Some((&start, &place)) = self.places.range(iova..end).next()
+            && start + self.mappings[place].size <= end
+        {
+            self.places.remove(&start);
+            bytes += self.mappings.swap_remove(place).size;
+            if let Some(moved) = self.mappings.get(place) {
+                self.places.insert(moved.start, place);
+            }
+        }
+        bytes
     }
 
     /// The number of mappings, and their bytes.
     pub fn mapped(&self) -> (usize, u64) {
-        (self.mappings.len(), self.mappings.values().map(|mapping| mapping.size).sum())
+        (self.mappings.len(), self.mappings.iter().map(|mapping| mapping.size).sum())
+    }
+
+    #[inline]
+    fn mapping(&self, iova: u64) -> Option<&Mapping> {
+        let holder =
+            |place: usize| self.mappings.get(place).filter(|it| iova.wrapping_sub(it.start) < it.size);
+        let guess = &self.recent[(iova >> 21) as usize % RECENT];
+        holder(guess.get() as usize).or_else(|| {
+            let (_, &place) = self.places.range(..=iova).next_back()?;
+            guess.set(place as u32);
+            holder(place)
+        })
     }
 
     /// Splits an access at the ends of mappings.
@@ -105,13 +145,11 @@ impl Bus {
         let mut done = 0;
         while done < len {
             let at = iova.saturating_add(done as u64);
-            let found =
-                self.mappings.range(..=at).next_back().filter(|(start, mapping)| at - *start < mapping.size);
-            let Some((start, mapping)) = found else {
+            let Some(Mapping { start, size, memory }) = self.mapping(at) else {
                 return Err(rules::DMA_UNMAPPED.broken(format_args!("nothing is mapped at IOVA {at:#x}")));
             };
-            let run = (len - done).min((mapping.size - (at - start)) as usize);
-            each(&*mapping.memory, (at - start) as usize, done..done + run);
+            let run = (len - done).min((size - (at - start)) as usize);
+            each(&**memory, (at - start) as usize, done..done + run);
             done += run;
         }
         Ok(())
@@ -122,14 +160,17 @@ impl Bus {
         self.walk(iova, len as usize, |_, _, _| ())
     }
 
+    #[inline]
     pub fn read(&self, iova: u64, into: &mut [u8]) -> Checked<()> {
         self.walk(iova, into.len(), |memory, offset, part| memory.read(offset, &mut into[part]))
     }
 
+    #[inline]
     pub fn write(&self, iova: u64, from: &[u8]) -> Checked<()> {
         self.walk(iova, from.len(), |memory, offset, part| memory.write(offset, &from[part]))
     }
 
+    #[inline]
     pub fn read_u32(&self, iova: u64) -> Checked<u32> {
         let mut bytes = [0; 4];
         self.read(iova, &mut bytes).map(|()| u32::from_be_bytes(bytes))

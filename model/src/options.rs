@@ -6,7 +6,8 @@ use std::str::FromStr;
 use crate::layout::command::{COMMANDS, Command, status};
 
 const SETTINGS: &str = "card=cx3pro|cx3|cx2, flr=on|off, cable=on|off, clock=real|virtual, timing=fast|real, \
-    doorbells=mmio|memory, loopback=active|forced, activation=free|paired, manager=off|on, seed=N";
+    doorbells=mmio|memory, loopback=active|forced, activation=free|paired, manager=off|on, \
+    prefetch=doorbell|eager, seed=N";
 const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, \
     interrupts=lost|delivered, semaphore=held|free";
 
@@ -35,6 +36,7 @@ pub struct Options {
     pub(crate) forced_loopback: bool,
     pub(crate) paired_activation: bool,
     pub(crate) manager: bool,
+    pub(crate) eager_prefetch: bool,
     pub(crate) seed: u64,
     pub(crate) faults: Vec<Fault>,
 }
@@ -59,6 +61,7 @@ impl Options {
             ("loopback", "active" | "forced") => self.forced_loopback = value == "forced",
             ("activation", "free" | "paired") => self.paired_activation = value == "paired",
             ("manager", "off" | "on") => self.manager = value == "on",
+            ("prefetch", "doorbell" | "eager") => self.eager_prefetch = value == "eager",
             ("seed", _) if let Some(seed) = number(value) => self.seed = seed,
             ("fail" | "hang", _) => self.faults.push(item.parse()?),
             _ => self.faults.push(item.parse().map_err(|_| {
@@ -80,6 +83,9 @@ impl FromStr for Options {
             .try_for_each(|item| options.set(item))?;
         if options.doorbell_memory && !options.virtual_clock {
             return Err(OptionError("model option `doorbells=memory` needs `clock=virtual`".into()));
+        }
+        if options.eager_prefetch && options.virtual_clock {
+            return Err(OptionError("model option `prefetch=eager` needs `clock=real`".into()));
         }
         Ok(options)
     }

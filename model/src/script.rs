@@ -108,6 +108,15 @@ impl<'a> Script<'a> {
         self.with_qp(qpn, &[State::Rts], Qp::script_send)
     }
 
+    /// Reads the QP's next send slot ahead, as a card may between any two of the driver's stores.
+    /// A block that looks valid now and has changed when the WQE runs breaks `stale-prefetch`.
+    ///
+    /// # Errors
+    /// If the QP is not in RTS, or its ring is out of the card's reach.
+    pub fn read_ahead(&mut self, qpn: u32) -> Result<(), ScriptError> {
+        self.with_qp(qpn, &[State::Rts], |qp, hca| qp.read_ahead(hca))
+    }
+
     /// Appends these bytes to a CQ, with only the owner bit changed.
     ///
     /// # Errors

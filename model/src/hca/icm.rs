@@ -1,5 +1,6 @@
 //! Memory that the host lends the card: the firmware area, auxiliary memory and ICM.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -28,6 +29,8 @@ pub(crate) struct Icm {
     /// The owner of every page on the bus that the card holds.
     lent: BTreeMap<u64, Area>,
     auxiliary_pages: u64,
+    /// Recent entries of `pages`, by the low bits of the page's number.
+    recent: [Cell<Option<(u64, u64)>>; 32],
 }
 
 impl Icm {
@@ -42,12 +45,14 @@ impl Icm {
     /// The bus address of a byte of ICM.
     #[inline]
     pub fn translate(&self, address: u64) -> Checked<u64> {
-        match self.pages.get(&(address & !(PAGE - 1))) {
-            Some(iova) => Ok(iova + address % PAGE),
-            None => {
-                Err(rules::ICM_UNBACKED.broken(format_args!("nothing is mapped at ICM address {address:#x}")))
-            }
+        let page = address - address % PAGE;
+        let recent = &self.recent[(address / PAGE) as usize % self.recent.len()];
+        if recent.get().is_none_or(|(known, _)| known != page) {
+            recent.set(self.pages.get(&page).map(|&iova| (page, iova)));
         }
+        let unbacked =
+            || rules::ICM_UNBACKED.broken(format_args!("nothing is mapped at ICM address {address:#x}"));
+        recent.get().map(|(_, iova)| iova + address % PAGE).ok_or_else(unbacked)
     }
 }
 
@@ -179,6 +184,7 @@ impl Hca {
             "no page is mapped at ICM address {start:#x}"
         );
         self.icm.pages.range(range.clone()).try_for_each(|(_, &iova)| self.bus.probe(iova, PAGE))?;
+        self.icm.recent = Default::default();
         for (_, iova) in self.icm.pages.extract_if(range, |_, _| true) {
             self.icm.lent.remove(&iova);
         }

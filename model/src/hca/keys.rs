@@ -119,8 +119,8 @@ impl Hca {
     #[inline]
     pub fn locate(&self, domain: Domain, right: Field, segment: Segment) -> Checked<Place> {
         let Segment { address, lkey: key, len } = segment;
-        let local = right == mpt::LOCAL_READ || right == mpt::LOCAL_WRITE;
-        if domain.privileged && local && key == self.figures.cap(dev_cap::RESERVED_LKEY) {
+        let local = || [mpt::LOCAL_READ, mpt::LOCAL_WRITE].contains(&right);
+        if domain.privileged && key == self.figures.cap(dev_cap::RESERVED_LKEY) && local() {
             return Ok(Place::Bus(address));
         }
         let refused = || Failure::Code(syndrome::LOCAL_PROTECTION);

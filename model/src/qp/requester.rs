@@ -89,7 +89,7 @@ impl Qp {
             return false;
         }
         let Some((mut work, outcome)) = self.fetch(hca) else {
-            self.sq.rung = false;
+            self.idle(hca);
             return false;
         };
         work.error = outcome.err().map(|failure| self.syndrome(hca, failure));

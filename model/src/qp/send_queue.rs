@@ -1,6 +1,5 @@
 //! The send ring: owner bits, doorbells, and the read-ahead that makes stamping necessary.
 
-use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
 use super::{Qp, State};
@@ -35,7 +34,7 @@ pub(super) struct SendQueue {
     ahead: u32,
     /// Whether stamps are checked.
     stamped: bool,
-    prefetched: VecDeque<Prefetched>,
+    prefetched: Vec<Prefetched>,
 }
 
 impl SendQueue {
@@ -48,7 +47,7 @@ impl SendQueue {
             used: false,
             ahead,
             stamped: prefetch,
-            prefetched: VecDeque::new(),
+            prefetched: Vec::new(),
         }
     }
 
@@ -130,20 +129,27 @@ impl SendQueue {
         let crowded = self.is_posted(hca, index.wrapping_add(self.ring.slots()).wrapping_sub(spare))?;
         require!(!crowded, SEND_HEADROOM, "fewer than {spare} slots were left free behind WQE {index:#x}");
 
-        while let Some(old) = self.prefetched.pop_front_if(|old| index.wrapping_sub(old.index) as i32 >= 0) {
-            let now = wqe.get(old.offset..).filter(|_| old.index == index).unwrap_or_default();
-            let same = now.iter().zip(old.bytes).all(|(now, then)| *now == then);
+        let due = |old: &mut Prefetched| index.wrapping_sub(old.index) as i32 >= 0;
+        for old in self.prefetched.extract_if(.., due).filter(|old| old.index == index) {
+            let now = wqe.get(old.offset..).unwrap_or_default();
             require!(
-                same,
+                now.iter().zip(old.bytes).all(|(now, then)| *now == then),
                 STALE_PREFETCH,
                 "byte {} of WQE {index:#x} looked valid before it was written",
                 old.offset
             );
         }
-        let index = index.wrapping_add(self.ahead);
+        self.prefetch(hca, index.wrapping_add(self.ahead))
+    }
+
+    /// Reads the later blocks of a slot. It keeps each the first time that it looks valid.
+    pub fn prefetch(&mut self, hca: &Hca, index: u32) -> Checked<()> {
         for offset in (BLOCK..self.ring.stride()).step_by(BLOCK).filter(|_| self.stamped) {
-            let block = self.block(hca, index, offset)?;
-            self.prefetched.extend(block.map(|bytes| Prefetched { index, offset, bytes }));
+            if let Some(bytes) = self.block(hca, index, offset)?
+                && !self.prefetched.iter().any(|old| (old.index, old.offset) == (index, offset))
+            {
+                self.prefetched.push(Prefetched { index, offset, bytes });
+            }
         }
         Ok(())
     }
@@ -163,6 +169,22 @@ impl Qp {
         (self.sq.rung, self.sq.used) = (true, true);
         self.schedule(hca);
         Ok(())
+    }
+
+    /// Reads the slot that the driver may be writing at this moment.
+    pub fn read_ahead(&mut self, hca: &Hca) -> Checked<()> {
+        self.sq.prefetch(hca, self.sq.next)
+    }
+
+    /// The ring is empty. An eager card keeps reading it, and needs no other doorbell.
+    pub(super) fn idle(&mut self, hca: &mut Hca) {
+        const READS_A_TURN: usize = 16;
+        self.sq.rung = false;
+        if hca.options.eager_prefetch {
+            let outcome = (0..READS_A_TURN).try_for_each(|_| self.read_ahead(hca));
+            self.sq.rung = hca.note(outcome, format_args!("QP {:#x}", self.number)).is_some();
+            self.schedule(hca);
+        }
     }
 
     /// A WQE was written to a BlueFlame register. If the card has passed it, it is only a doorbell.

@@ -148,6 +148,37 @@ fn a_block_that_is_not_stamped_is_read_too_early() {
 }
 
 #[test]
+fn a_block_must_get_its_first_dword_last() {
+    for (order, syndrome) in [([4..16, 0..4], 0), ([0..4, 4..16], syndrome::LOCAL_OPERATION)] {
+        let mut host = Host::active("");
+        let mut cq = host.cq(&[]);
+        let (mut qp, _) = host.connect(service::RC, &cq, &[], &[]);
+        for part in order {
+            host.write(qp.buffer + 64 + part.start, &vec![1; part.count()]);
+            host.card.script().read_ahead(qp.number).unwrap();
+        }
+        host.send(&mut qp, opcode::NOP, &[], &[1; 64]);
+        assert_eq!(host.outcomes(&mut cq), [(true, syndrome)]);
+        if syndrome != 0 {
+            host.broke("stale-prefetch", None);
+        }
+    }
+}
+
+#[test]
+fn an_eager_card_needs_only_the_first_doorbell() {
+    let mut host = Host::on(mlx4_model::Card::new(&"prefetch=eager".parse().unwrap()));
+    host.open();
+    let mut cq = host.cq(&[]);
+    let (mut qp, _) = host.connect(service::RC, &cq, &[], &[]);
+    host.ring(&qp);
+    for _ in 0..3 {
+        host.write_wqe(&mut qp, opcode::NOP, &[], &[]);
+        assert!((0..10_000).inspect(|_| host.run(1)).any(|_| host.poll(&mut cq).is_some()));
+    }
+}
+
+#[test]
 fn the_send_ring_needs_its_spare_slots() {
     let spare = 2048 / STRIDE as u32 + 1;
     for posted in [SLOTS - spare, SLOTS - spare + 1] {
