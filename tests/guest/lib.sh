@@ -102,3 +102,20 @@ both_ends() {
     ! grep -q 'invalid data' /tmp/server /tmp/client || status=1
     [ $status = 0 ] || { cat /tmp/server /tmp/client; fail "$*"; }
 }
+
+# delivers COMMAND...: an `mlx4ctl xrc` moves 2000 messages, all of them correctly.
+delivers() {
+    echo "$*"
+    "$@" --lid 1 --messages 2000 --json >/tmp/xrc
+    has /tmp/xrc '"received": *2000,' '"misrouted": *0,' '"corrupt": *0,'
+}
+
+# refused PATTERN COMMAND...: the command ends with status 1, and its message has the pattern.
+refused() {
+    local pattern="$1" status=0
+    shift
+    "$@" >/tmp/refusal 2>&1 || status=$?
+    cat /tmp/refusal
+    [ $status = 1 ] || fail "status $status from: $*"
+    has /tmp/refusal "$pattern"
+}

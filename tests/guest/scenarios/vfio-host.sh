@@ -1,0 +1,29 @@
+# A user who owns the group needs no root, and each mistake in preparing the host is told with its fix.
+
+# as_user LOCKED_KIB COMMAND...
+as_user() (
+    ulimit -l "$1"
+    shift
+    exec /usr/bin/setpriv --reuid user --regid user --clear-groups "$@"
+)
+
+is_open() { [ "$(census 1 qps)" -gt 0 ]; }
+
+in_guest() {
+    use_vfio $CARD1
+    load_linux
+    refused 'mlx4_core.*vfio-pci' mlx4ctl info -d $CARD0
+
+    group=/dev/vfio/$(basename "$(readlink /sys/bus/pci/devices/$CARD1/iommu_group)")
+    chmod 666 /dev/vfio/vfio
+    refused "chown.*$group" as_user unlimited mlx4ctl info -d $CARD1
+    chown user "$group"
+    refused 'limit is 8192 KiB.*ulimit -l' as_user 8192 mlx4ctl info -d $CARD1
+    delivers as_user 65536 mlx4ctl xrc -d $CARD1
+
+    mlx4ctl xrc -d $CARD1 --lid 1 --messages 1000000000 &
+    within 30 is_open
+    refused 'busy.*fuser' mlx4ctl info -d $CARD1
+    kill $!
+    wait $! || true
+}
