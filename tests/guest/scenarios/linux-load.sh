@@ -13,8 +13,8 @@ in_guest() {
     # A ConnectX-3 showed 0x057e9c66. This kernel hides 0x488000, and the Pro adds path migration.
     has devinfo 'device_cap_flags:\s+0x05361c76'
     within 20 port_is mlx4_0 INIT
-    ibstat mlx4_0 1 >ibstat
-    has ibstat 'State: Initializing' 'Physical state: LinkUp' 'Rate: 56' 'Capability mask: 0x02514868'
+    ibstat mlx4_0 1 >status
+    has status 'State: Initializing' 'Physical state: LinkUp' 'Rate: 56' 'Capability mask: 0x02514868'
 
     modprobe -r mlx4_ib mlx4_core
     [ "$(census 0 lent_bytes)" = 0 ] || fail "firmware still holds memory"
