@@ -136,6 +136,11 @@ impl Card {
         self.engine.now()
     }
 
+    /// Whether time passes only in [`Card::sleep`].
+    pub fn has_virtual_clock(&self) -> bool {
+        self.engine.has_virtual_clock()
+    }
+
     /// Sleeps. On a virtual clock it advances the clock instead, and runs all that falls due.
     pub fn sleep(&self, time: Duration) {
         self.engine.sleep(time);

@@ -143,6 +143,10 @@ impl Engine {
         self.shared.now()
     }
 
+    pub fn has_virtual_clock(&self) -> bool {
+        matches!(self.shared.clock, Clock::Virtual(_))
+    }
+
     /// Locks the fabric to look at it. Nothing runs meanwhile.
     pub fn lock(&self) -> MutexGuard<'_, Fabric> {
         self.shared.waiting.fetch_add(1, Ordering::Relaxed);
