@@ -60,7 +60,8 @@
 //! | [`Region`] | [`Region::new`], in a [`ProtectionDomain`] | Memory, as [`Source`]s and [`Destination`]s |
 //! | [`CompletionQueue`] | [`Device::completion_queue`] | Gives a [`Completion`] for each request |
 //! | [`Srq`], [`OwnedSrq`] | [`XrcDomain`], or their `new` | Receive buffers: yours, or the queue's own |
-//! | [`XrcInitiator`], [`XrcTarget`], [`RcQp`] | their `new` | The ends of connections: see [`QueuePair`] |
+//! | [`XrcInitiator`], [`XrcTarget`], [`RcQp`], [`UcQp`], [`UdQp`] | their `new` | Carry [`SendRequest`]s: see [`QueuePair`] |
+//! | [`FastRegion`], [`Registrar`] | their `new` | A key for one I/O at a time |
 //!
 //! # Ownership
 //!
@@ -107,25 +108,33 @@ mod xrc;
 
 mod cq;
 
+mod agent;
+mod registrar;
+
 mod device;
 
 pub use cmd::{Capabilities, Features, FirmwareVersion};
-pub use cq::{Completion, CompletionQueue, CqConfig, Operation};
+pub use cq::{Completion, CompletionQueue, CqConfig, DatagramSource, Notify, Operation};
 pub use device::{CqeSize, Device, Identity, OpenOptions, Reset, Usage};
 pub use eq::{Event, QpFault};
 pub use error::{BadCompletion, BoundsError, Error, PostError, Result, Syndrome, WorkError};
 pub use icm::Profile;
-pub use ids::{Qpn, Srqn};
+pub use ids::{Gid, Qpn, Srqn};
 pub use ledger::CqHandle;
 /// The card in software.
 #[cfg(feature = "model")]
 pub use mlx4_model as model;
-pub use mr::{Destination, ProtectionDomain, Region, Source};
+pub use mr::{Destination, FastRegion, Piece, ProtectionDomain, Region, RemoteAccess, RemoteAddress, Source};
 pub use platform::Locator;
 pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortInfo, PortState};
-pub use qp::{QpAttributes, QpState, QpStatus, QueuePair, RcBatch, RcQp, SendQueueConfig, SendRequest};
+pub use qp::{
+    AddressHandle, DatagramAddress, GlobalRoute, Grh, QpAttributes, QpState, QpStatus, QueuePair, RcBatch,
+    RcQp, Receives, SendQueueConfig, SendRequest, UcBatch, UcQp, UdBatch, UdQp,
+};
+pub use registrar::Registrar;
 pub use srq::{
-    ForeignTicket, OwnedSrq, OwnedSrqConfig, ReceiveBatch, RepostBatch, Srq, SrqConfig, SrqHandle, Ticket,
+    ForeignTicket, OwnedSrq, OwnedSrqConfig, ReceiveBatch, RepostBatch, Srq, SrqConfig, SrqHandle, SrqStatus,
+    Ticket,
 };
 pub use stage::Stage;
 pub use xrc::{XrcBatch, XrcDomain, XrcInitiator, XrcTarget};

@@ -68,6 +68,8 @@ layout! {
         0x94 => memory_features: U32,
         0x9c => event_features: U32,
         0xa0 => icm_bytes: U64,
+        /// Bit 0.
+        0xb3 => mad_demux: u8,
     }
 }
 
@@ -84,6 +86,9 @@ layout! {
 const MOST_SEND_HEADROOM: u32 = 33;
 const SOFTWARE_CQ_INIT: u32 = 1 << 23;
 const TYPE_2_WINDOWS: u32 = 1 << 9;
+/// With local and remote invalidation.
+const FAST_REGISTRATION: u32 = 1 << 11 | 3 << 6;
+const ROCE_V2: u32 = 1 << 19;
 const RECOVERABLE_ERROR_EVENT: u32 = 1 << 7;
 
 bitflags::bitflags! {
@@ -203,6 +208,9 @@ pub struct Capabilities {
     pub(crate) counters: u32,
     pub(crate) software_cq_init: bool,
     pub(crate) type_2_windows: bool,
+    pub(crate) fast_registration: bool,
+    pub(crate) roce_v2: bool,
+    pub(crate) mad_demux: bool,
     pub(crate) recoverable_error_event: bool,
 }
 
@@ -268,6 +276,9 @@ impl Capabilities {
             counters: raw.counters.get(),
             software_cq_init: raw.more_features.get() & SOFTWARE_CQ_INIT != 0,
             type_2_windows: raw.memory_features.get() & TYPE_2_WINDOWS != 0,
+            fast_registration: raw.memory_features.get() & FAST_REGISTRATION == FAST_REGISTRATION,
+            roce_v2: raw.memory_features.get() & ROCE_V2 != 0,
+            mad_demux: raw.mad_demux & 1 != 0,
             recoverable_error_event: raw.event_features.get() & RECOVERABLE_ERROR_EVENT != 0,
         };
 

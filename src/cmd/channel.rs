@@ -108,6 +108,10 @@ impl Channel {
         self.error_buffer.get_or_init(|| error_buffer);
     }
 
+    pub(crate) fn error_buffer(&self) -> Option<ErrorBuffer> {
+        self.error_buffer.get().cloned()
+    }
+
     pub(crate) fn check_health(&self) -> Result<()> {
         self.error_buffer.get().map_or(Ok(()), ErrorBuffer::check)
     }
@@ -125,6 +129,11 @@ impl Channel {
     /// A command with an input mailbox.
     pub(crate) fn send(&self, command: Command, input: &(impl IntoBytes + Immutable + ?Sized)) -> Result<()> {
         self.execute(command, input.as_bytes(), &mut []).map(drop)
+    }
+
+    /// A command with an input mailbox and an immediate output.
+    pub(crate) fn compute(&self, command: Command, input: &[u8]) -> Result<u64> {
+        self.execute(command, input, &mut [])
     }
 
     /// A command with an output mailbox.

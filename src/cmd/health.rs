@@ -6,6 +6,7 @@ use crate::platform::Bar;
 /// Cards report 16. The cap keeps a corrupt size from walking into registers that must not be read.
 const MAX_WORDS: u32 = 16;
 
+#[derive(Clone)]
 pub(crate) struct ErrorBuffer {
     pub(super) bar: Bar,
     pub(super) offset: u64,
@@ -13,7 +14,7 @@ pub(crate) struct ErrorBuffer {
 }
 
 impl ErrorBuffer {
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let word = |index: u32| self.bar.read32(self.offset.saturating_add(u64::from(index) * 4));
         match word(0) {
             0 => Ok(()),

@@ -1,6 +1,6 @@
 //! Taking a departed queue's entries out of the ring, without disturbing any other.
 
-use super::cqe::{Cqe, Flags};
+use super::cqe::Entry;
 use crate::dma::EntryRing;
 
 /// Removes the entries that `discard` picks from the `count` that start at index `start`, and says how many.
@@ -12,12 +12,12 @@ pub(super) fn clean(
     ring: &mut EntryRing,
     start: u32,
     count: u32,
-    discard: impl Fn(u32, &Cqe, Flags) -> bool,
+    discard: impl Fn(u32, &Entry) -> bool,
 ) -> u32 {
     let mut removed = 0;
     for position in (0..count).rev() {
         let index = start.wrapping_add(position);
-        if ring.get(index).is_some_and(|(cqe, flags)| discard(position, cqe, Flags(flags))) {
+        if Entry::read(ring, index).is_some_and(|entry| discard(position, &entry)) {
             removed += 1;
         } else if removed > 0 {
             ring.move_entry(index, index.wrapping_add(removed));
@@ -38,7 +38,7 @@ mod tests {
     fn ring_with_six_entries(start: u32, stride: usize) -> EntryRing {
         let platform = "model:clock=virtual".parse::<Locator>().unwrap().open().unwrap();
         let memory = Dma::new(platform.into()).unwrap().allocate(ENTRIES as usize * stride).unwrap();
-        let ring = EntryRing::new(memory.clone(), ENTRIES, stride);
+        let ring = EntryRing::new(memory.clone(), ENTRIES, stride, 0);
         for n in 0..ENTRIES {
             // The last two are leftovers of the lap before.
             let index = start.wrapping_add(n).wrapping_sub(if n < 6 { 0 } else { ENTRIES });
@@ -59,11 +59,11 @@ mod tests {
         {
             let start = u32::wrapping_sub(wrap, before);
             let mut ring = ring_with_six_entries(start, stride);
-            let removed = clean(&mut ring, start, 6, |_, cqe, _| matches!(cqe.qpn().get(), 1 | 4 | 5));
+            let removed = clean(&mut ring, start, 6, |_, entry| matches!(entry.qpn.get(), 1 | 4 | 5));
             let left: Vec<_> = (removed..)
                 .map(|position| start.wrapping_add(position))
                 .map_while(|index| {
-                    ring.get::<Cqe>(index).map(|(cqe, flags)| (cqe.qpn().get(), Flags(flags).opcode()))
+                    Entry::read(&ring, index).map(|entry| (entry.qpn.get(), entry.flags.opcode()))
                 })
                 .collect();
             assert_eq!(left, [(0, 0), (2, 2), (3, 3)], "from {start:#x}, stride {stride}");

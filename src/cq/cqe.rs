@@ -2,16 +2,20 @@
 
 use zerocopy::big_endian::{U16, U32};
 
+use crate::dma::EntryRing;
 use crate::ids::Qpn;
 
 layout! {
     /// Without the last byte, which holds the owner bit and [`Flags`].
-    pub(super) struct Cqe[31] {
+    struct Cqe[31] {
         /// The low 24 bits.
         0x00 => qpn: U32,
+        /// Or the invalidated key, or for a datagram the P_Key index.
         0x04 => immediate: U32,
         /// The srqn of an XRC receive, the sender of a datagram, and otherwise reserved.
         0x08 => dword2: U32,
+        /// Only for a datagram: the service level in bits 31:28, and the sender's LID in 15:0.
+        0x0c => level_and_lid: U32,
         /// Not valid after an error.
         0x14 => byte_count: U32,
         /// A send queue's running count, or the slot of an SRQ.
@@ -23,21 +27,48 @@ layout! {
     }
 }
 
-impl Cqe {
+/// A CQE's fields, in registers. Those that are not used are never loaded.
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub(super) flags: Flags,
+    pub(super) qpn: Qpn,
+    pub(super) immediate: u32,
+    pub(super) dword2: u32,
+    pub(super) level_and_lid: u32,
+    pub(super) byte_count: u32,
+    pub(super) slot: u16,
+    pub(super) vendor_syndrome: u8,
+    pub(super) syndrome: u8,
+}
+
+impl Entry {
+    /// The entry at `index`, if the card has written it.
     #[inline(always)]
-    pub(super) fn qpn(&self) -> Qpn {
-        Qpn::from_word(self.qpn.get())
+    pub(super) fn read(ring: &EntryRing, index: u32) -> Option<Self> {
+        let (cqe, flags) = ring.get::<Cqe>(index)?;
+        Some(Self {
+            flags: Flags(flags),
+            qpn: Qpn::from_word(cqe.qpn.get()),
+            immediate: cqe.immediate.get(),
+            dword2: cqe.dword2.get(),
+            level_and_lid: cqe.level_and_lid.get(),
+            byte_count: cqe.byte_count.get(),
+            slot: cqe.wqe_index.get(),
+            vendor_syndrome: cqe.vendor_syndrome,
+            syndrome: cqe.syndrome,
+        })
     }
 }
 
 const IS_SEND: u8 = 0x40;
 const OPCODE_MASK: u8 = 0x1f;
 
+// A send queue's entry has the opcode of its WQE instead.
+pub(super) const RECEIVE_WRITE: u8 = 0x00;
 pub(super) const RECEIVE: u8 = 0x01;
 pub(super) const RECEIVE_IMMEDIATE: u8 = 0x02;
-/// A send's CQE has the opcode of its WQE.
-pub(super) const SEND: u8 = 0x0a;
-pub(super) const SEND_IMMEDIATE: u8 = 0x0b;
+pub(super) const RECEIVE_INVALIDATE: u8 = 0x03;
+pub(super) const RESIZE_MARKER: u8 = 0x16;
 pub(super) const ERROR: u8 = 0x1e;
 
 /// A CQE's last byte.

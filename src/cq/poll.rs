@@ -3,31 +3,40 @@
 use std::sync::Arc;
 
 use super::clean::clean;
-use super::cqe::{Cqe, Flags};
-use super::routes::{Entry, Routes};
-use super::{Completion, CqConfig, context};
+use super::context::{self, Created, Rings};
+use super::cqe::Entry;
+use super::routes::Routes;
+use super::{Completion, CqConfig};
 use crate::dma::{EntryRing, Record, barrier};
+use crate::eq::Signal;
 use crate::error::{BadCompletion, Result};
-use crate::hca::Hca;
+use crate::hca::{Hca, Parent};
 use crate::ids::{MASK_24, Srqn};
-use crate::ledger::{CqHandle, Inbox, Queue, distance};
+use crate::ledger::{CqHandle, Inbox, Note, Queue, Route, distance};
 
 /// Where requests report their end. [`Device::completion_queue`](crate::Device::completion_queue) makes one.
 ///
 /// Its queues can be used, created and dropped on other threads while it is polled.
 pub struct CompletionQueue {
-    ring: EntryRing,
+    pub(super) ring: EntryRing,
     /// The next entry to read.
-    index: u32,
-    record: Record,
+    pub(super) index: u32,
+    pub(super) record: Record,
     routes: Routes,
-    handle: CqHandle,
+    pub(super) handle: CqHandle,
+    pub(super) rings: Rings,
+    /// Made when it is first needed, so that a CQ which is only polled takes no descriptor.
+    pub(super) signal: Option<Arc<Signal>>,
 }
 
 impl CompletionQueue {
     pub(crate) fn new(hca: &Arc<Hca>, config: CqConfig) -> Result<Self> {
-        let (handle, ring, record) = context::create(hca, config)?;
-        Ok(Self { ring, index: 0, record, routes: Routes::new(handle.number()), handle })
+        let Created { handle, ring, record, rings } = context::create(hca, config)?;
+        Ok(Self { ring, index: 0, record, routes: Routes::new(handle.number()), handle, rings, signal: None })
+    }
+
+    pub(super) fn hca(&self) -> &Arc<Hca> {
+        &self.handle.0.object().hca
     }
 
     /// Its number.
@@ -73,23 +82,23 @@ impl CompletionQueue {
 
     #[inline(always)]
     fn peek(&self) -> (u32, Option<Entry>) {
-        (self.index, self.ring.get(self.index).map(|(cqe, flags)| Entry::read(cqe, Flags(flags))))
+        (self.index, Entry::read(&self.ring, self.index))
     }
 
     /// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on this one.
     #[inline(always)]
     fn look_ahead(&self) {
         const DISTANCE: u32 = 16;
-        if let Some((cqe, _)) = self.ring.get::<Cqe>(self.index.wrapping_add(DISTANCE)) {
+        if let Some(entry) = Entry::read(&self.ring, self.index.wrapping_add(DISTANCE)) {
             // If it is no XRC receive, a prefetch is wasted.
-            self.routes.xrc_srqs.prefetch(Srqn::from_word(cqe.dword2.get()), cqe.wqe_index.get());
+            self.routes.xrc_srqs.prefetch(Srqn::from_word(entry.dword2), entry.slot);
         }
     }
 
     /// Gives entries back to the card. This comes before their slots are freed, and not once a batch: a
     /// slot that is posted and completes again must find the room that its queue has claimed.
     #[inline(always)]
-    fn consume_up_to(&mut self, index: u32) {
+    pub(super) fn consume_up_to(&mut self, index: u32) {
         self.index = index;
         // The card may overwrite an entry as soon as it sees the index pass it.
         barrier::after_reads();
@@ -103,36 +112,45 @@ impl CompletionQueue {
     fn attend(&mut self) -> bool {
         let shared = self.handle.0.clone();
         shared.with_inbox(|inbox| {
-            while !inbox.notes.is_empty() {
-                self.apply_notes(inbox);
-                inbox.release_consumed(self.index, self.ring.entries());
-            }
+            self.settle(inbox);
             self.ring.is_written(self.index)
         })
     }
 
+    pub(super) fn settle(&mut self, inbox: &mut Inbox) {
+        while !inbox.notes.is_empty() {
+            self.apply_notes(inbox);
+            inbox.release_consumed(self.index);
+        }
+    }
+
     fn apply_notes(&mut self, inbox: &mut Inbox) {
         let mut notes = std::mem::take(&mut inbox.notes);
-        // Cleaning finds a plain SRQ's entries through its QPs, which may have joined only just now.
-        for (queue, note) in
-            notes.extract_if(.., |queue, note| matches!(queue, Queue::Receiver(_)) && note.route.is_some())
-        {
-            self.routes.set(queue, note.route);
+        // Cleaning finds an SRQ's entries through its QPs, which may have come or gone only just now. An
+        // earlier owner of such a QP's number has no entries left, so its note no longer matters.
+        let srq_users: Vec<_> = notes.extract_if(.., |queue, _| matches!(queue, Queue::SrqUser(_))).collect();
+        for (queue, Note { route, .. }) in srq_users {
+            if let (Queue::SrqUser(qpn), Some(_)) = (queue, &route) {
+                notes.remove(&Queue::Receiver(qpn));
+            }
+            self.routes.set(queue, route);
         }
 
         let (start, entries) = (self.index, self.ring.entries());
         let reach =
             |end: Option<u32>| end.map(|end| distance(start, end)).filter(|&n| n <= entries).unwrap_or(0);
         let count = notes.values().map(|note| reach(note.discard_before)).max().unwrap_or(0);
-        let removed = clean(&mut self.ring, start, count, |position, cqe, flags| {
-            let note = self.routes.owner(cqe, flags).and_then(|queue| notes.get(&queue));
+        let removed = clean(&mut self.ring, start, count, |position, entry| {
+            let note = notes.get(&self.routes.owner(entry));
             note.is_some_and(|note| position < reach(note.discard_before))
         });
         // The moved entries must have landed before the card may write where they were.
         barrier::after_writes();
         self.consume_up_to(start.wrapping_add(removed));
 
-        notes.into_iter().for_each(|(queue, note)| self.routes.set(queue, note.route));
+        for (queue, Note { route, .. }) in notes {
+            self.routes.set(queue, route.inspect(Route::clear_stale));
+        }
         inbox.release_cleaned(start, start.wrapping_add(count));
     }
 }
@@ -140,6 +158,9 @@ impl CompletionQueue {
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         self.handle.0.abandon();
+        if self.signal.is_some() {
+            self.hca().events.unsubscribe(self.number());
+        }
     }
 }
 

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use super::Completion;
-use super::cqe::{Cqe, ERROR, Flags, SEND, SEND_IMMEDIATE};
+use super::completion::Outcome;
+use super::cqe::{ERROR, Entry, RECEIVE_INVALIDATE, RECEIVE_WRITE};
 use crate::error::BadCompletion;
-use crate::ids::{Qpn, Srqn};
-use crate::ledger::{Queue, Route, SendLedger, Taken};
+use crate::ids::Qpn;
+use crate::ledger::{OrderedLedger, Queue, Receiver, Route, Supply, Taken};
+use crate::qp::opcode;
 use crate::xrc::{SrqTable, receiving_srq};
 
 struct ByQpn<T>(Vec<Option<T>>);
@@ -32,8 +34,8 @@ pub(super) struct Routes {
     pub(super) xrc_srqs: SrqTable,
     /// Apart from the XRC ones, so that no XRC receive can name one.
     plain_srqs: SrqTable,
-    senders: ByQpn<Arc<SendLedger>>,
-    receivers: ByQpn<Srqn>,
+    senders: ByQpn<Arc<OrderedLedger>>,
+    receivers: ByQpn<Receiver>,
     cqn: u32,
 }
 
@@ -45,29 +47,31 @@ impl Routes {
 
     /// Routes `queue`'s entries from now on, or with `None` forgets it.
     pub(super) fn set(&mut self, queue: Queue, route: Option<Route>) {
-        let (mut receives, mut sends, mut srqn) = (None, None, None);
+        let (mut srq, mut sender, mut receiver) = (None, None, None);
         match route {
-            Some(Route::Receives(returner)) => receives = Some(returner),
-            Some(Route::Sends(ledger)) => sends = Some(ledger),
-            Some(Route::PlainSrq(number)) => srqn = Some(number),
+            Some(Route::Srq(returner)) => srq = Some(returner),
+            Some(Route::Sender(ledger)) => sender = Some(ledger),
+            Some(Route::Receiver(route)) => receiver = Some(route),
             None => {}
         }
         match queue {
-            Queue::XrcSrq(number) => self.xrc_srqs.set(number, receives),
-            Queue::PlainSrq(number) => self.plain_srqs.set(number, receives),
-            Queue::Sender(qpn) => self.senders.set(qpn, sends.inspect(|ledger| ledger.clear_stale())),
-            Queue::Receiver(qpn) => self.receivers.set(qpn, srqn),
+            Queue::XrcSrq(srqn) => self.xrc_srqs.set(srqn, srq),
+            Queue::PlainSrq(srqn) => self.plain_srqs.set(srqn, srq),
+            Queue::Sender(qpn) => self.senders.set(qpn, sender),
+            Queue::Receiver(qpn) | Queue::SrqUser(qpn) => self.receivers.set(qpn, receiver),
         }
     }
 
     /// The queue whose request an entry completes.
-    pub(super) fn owner(&self, cqe: &Cqe, flags: Flags) -> Option<Queue> {
-        if flags.is_send() {
-            Some(Queue::Sender(cqe.qpn()))
-        } else if let Some(srqn) = receiving_srq(cqe.qpn(), cqe.dword2.get()) {
-            Some(Queue::XrcSrq(srqn))
+    pub(super) fn owner(&self, entry: &Entry) -> Queue {
+        if entry.flags.is_send() {
+            Queue::Sender(entry.qpn)
+        } else if let Some(srqn) = receiving_srq(entry.qpn, entry.dword2) {
+            Queue::XrcSrq(srqn)
+        } else if let Some(&Receiver { supply: Supply::Srq(srqn), .. }) = self.receivers.get(entry.qpn) {
+            Queue::PlainSrq(srqn)
         } else {
-            self.receivers.get(cqe.qpn()).copied().map(Queue::PlainSrq)
+            Queue::Receiver(entry.qpn)
         }
     }
 
@@ -76,76 +80,48 @@ impl Routes {
     pub(super) fn complete(&mut self, entry: Entry) -> Result<Completion, BadCompletion> {
         let flags = entry.flags;
         if flags.is_good_receive() {
-            return self.receive(entry, false);
+            return self.receive(entry, Outcome::Received);
         }
         match (flags.is_send(), flags.opcode()) {
-            (true, SEND | SEND_IMMEDIATE) => self.send(entry, false),
-            (true, ERROR) => self.send(entry, true),
-            (false, ERROR) => self.receive(entry, true),
+            (true, ERROR) => self.send(entry, Outcome::Failed),
+            (true, code) if opcode::is_known(code) => self.send(entry, Outcome::Sent),
+            (false, ERROR) => self.receive(entry, Outcome::Failed),
+            (false, RECEIVE_WRITE | RECEIVE_INVALIDATE) => self.receive(entry, Outcome::Received),
             (_, opcode) => Err(BadCompletion::UnknownOpcode { cqn: self.cqn, opcode }),
         }
     }
 
     #[inline(always)]
-    fn receive(&mut self, entry: Entry, failed: bool) -> Result<Completion, BadCompletion> {
+    fn receive(&mut self, entry: Entry, mut outcome: Outcome) -> Result<Completion, BadCompletion> {
         let (cqn, Entry { qpn, dword2, slot, .. }) = (self.cqn, entry);
         if let Some(srqn) = receiving_srq(qpn, dword2) {
-            let taken = self.xrc_srqs.complete(cqn, srqn, slot, !failed)?;
-            return Ok(entry.finish(taken, Some(srqn), failed));
+            let taken = self.xrc_srqs.complete(cqn, srqn, slot, outcome != Outcome::Failed)?;
+            return Ok(Completion { entry, taken, srqn: Some(srqn), outcome });
         }
         std::hint::cold_path();
-        let srqn = *self.receivers.get(qpn).ok_or(BadCompletion::UnknownQp { cqn, qpn: qpn.get() })?;
-        Ok(entry.finish(self.plain_srqs.complete(cqn, srqn, slot, true)?, Some(srqn), failed))
+        let receiver = self.receivers.get(qpn).ok_or(BadCompletion::UnknownQp { cqn, qpn: qpn.get() })?;
+        if receiver.takes_datagrams && outcome == Outcome::Received {
+            outcome = Outcome::ReceivedDatagram;
+        }
+        let (taken, srqn) = match receiver.supply {
+            Supply::Srq(srqn) => (self.plain_srqs.complete(cqn, srqn, slot, true)?, Some(srqn)),
+            // Linux does not read the index of such an entry, so nothing shows that it is valid.
+            Supply::Own(ref ledger) => {
+                let unexpected = BadCompletion::NotOutstanding { cqn, qpn: qpn.get(), index: slot };
+                (Taken::Token(ledger.complete_oldest().ok_or(unexpected)?), None)
+            }
+        };
+        Ok(Completion { entry, taken, srqn, outcome })
     }
 
     #[inline(always)]
-    fn send(&self, entry: Entry, failed: bool) -> Result<Completion, BadCompletion> {
+    fn send(&self, entry: Entry, outcome: Outcome) -> Result<Completion, BadCompletion> {
         let (cqn, qpn, index) = (self.cqn, entry.qpn.get(), entry.slot);
         let ledger = self.senders.get(entry.qpn).ok_or(BadCompletion::UnknownQp { cqn, qpn })?;
+        if outcome == Outcome::Failed {
+            ledger.note_failure();
+        }
         let token = ledger.complete(index).ok_or(BadCompletion::NotOutstanding { cqn, qpn, index })?;
-        Ok(entry.finish(Taken::Token(token), None, failed))
-    }
-}
-
-/// A CQE's fields, in registers.
-#[derive(Clone, Copy)]
-pub(super) struct Entry {
-    flags: Flags,
-    qpn: Qpn,
-    dword2: u32,
-    slot: u16,
-    byte_count: u32,
-    immediate: u32,
-    syndromes: (u8, u8),
-}
-
-impl Entry {
-    #[inline(always)]
-    pub(super) fn read(cqe: &Cqe, flags: Flags) -> Self {
-        Self {
-            flags,
-            qpn: cqe.qpn(),
-            dword2: cqe.dword2.get(),
-            slot: cqe.wqe_index.get(),
-            byte_count: cqe.byte_count.get(),
-            immediate: cqe.immediate.get(),
-            syndromes: (cqe.syndrome, cqe.vendor_syndrome),
-        }
-    }
-
-    #[inline(always)]
-    fn finish(self, taken: Taken, srqn: Option<Srqn>, failed: bool) -> Completion {
-        let Self { flags, qpn, slot, immediate, .. } = self;
-        let byte_count = if failed || srqn.is_none() { 0 } else { self.byte_count };
-        Completion {
-            taken,
-            qpn,
-            srqn,
-            flags,
-            failure: failed.then_some(self.syndromes),
-            slot,
-            byte_count,
-            immediate,
-        }
+        Ok(Completion { entry, taken: Taken::Token(token), srqn: None, outcome })
     }
 }

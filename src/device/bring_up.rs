@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use super::init_hca::InitHca;
 use super::{CqeSize, Device, Identity, OpenOptions};
+use crate::agent::{self, Agent};
 use crate::cmd::opcode::{CLOSE_HCA, INIT_HCA, MAP_FA, MOD_STAT_CFG, RUN_FW, UNMAP_FA};
 use crate::cmd::{Capabilities, Command, Features, Firmware, FirmwareInfo, FirmwareVersion, query_board_id};
-use crate::eq::Events;
+use crate::eq::{Events, Interrupts};
 use crate::error::{Error, Result};
-use crate::hca::{Hca, Pools, Uars};
+use crate::hca::{Hca, Multicast, Pools, Uars};
 use crate::icm::{Icm, Layout};
 use crate::ids::MASK_24;
 use crate::platform::Platform;
@@ -55,17 +56,30 @@ pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions) -> Res
         Ok((bar.clone(), Uars::new(bar, &caps)?))
     })?;
 
+    let interrupts =
+        Interrupts { enabled: options.interrupts, completion_vectors: options.completion_vectors };
     let events =
-        stages.run(Stage::EventQueues, || Events::start(&firmware, &icm, &caps, &bar, options.interrupts))?;
+        stages.run(Stage::EventQueues, || Events::start(&firmware, &icm, &caps, &bar, interrupts))?;
 
-    let identity = stages.run(Stage::Ports, || {
-        (1..=caps.ports).try_for_each(|number| port::start(&firmware, number))?;
-        identify(&firmware, version)
-    })?;
+    let (pools, multicast) = (Pools::new(&icm, &caps), Multicast::new(icm.layout.multicast));
+    let hca =
+        Arc::new(Hca { events, firmware, icm, caps, pools, uars, multicast, cqe_bytes: cqe_size as usize });
+    let (agent, identity) =
+        stages.run(Stage::Ports, || Ok((start_ports(&hca, options)?, identify(&hca.firmware, version)?)))?;
+    Ok(Device { agent, hca, identity, stages: stages.times })
+}
 
-    let pools = Pools::new(&icm, &caps);
-    let hca = Hca { events, firmware, icm, caps, pools, uars, cqe_bytes: cqe_size as usize };
-    Ok(Device { hca: Arc::new(hca), identity, stages: stages.times })
+fn start_ports(hca: &Arc<Hca>, options: &OpenOptions) -> Result<Option<Agent>> {
+    if options.take_special_qps {
+        agent::take_special_qps(hca)?;
+    }
+    let mut ports = Vec::new();
+    for number in 1..=hca.caps.ports {
+        ports.extend(port::configure(&hca.firmware, number)?.then_some(number));
+    }
+    let agent = options.take_special_qps.then(|| Agent::start(hca, &ports)).transpose()?;
+    ports.iter().try_for_each(|&number| port::start(&hca.firmware, number))?;
+    Ok(agent)
 }
 
 struct Stages<'a> {

@@ -5,12 +5,14 @@ mod init_hca;
 mod options;
 mod reset;
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use options::{CqeSize, OpenOptions};
 pub use reset::Reset;
 
+use crate::agent::Agent;
 use crate::cmd::{Capabilities, FirmwareVersion};
 use crate::cq::{CompletionQueue, CqConfig};
 use crate::eq::Event;
@@ -64,6 +66,7 @@ pub struct Usage {
 /// Every handle made from it keeps the card running, so they can be dropped in any order. The last one
 /// shuts the card down. [`Device::close`] does the same, and reports how it went.
 pub struct Device {
+    agent: Option<Agent>,
     hca: Arc<Hca>,
     identity: Identity,
     stages: Vec<(Stage, Duration)>,
@@ -144,6 +147,16 @@ impl Device {
         self.hca.events.next()
     }
 
+    /// A descriptor for `poll` or an event loop, readable while [`Device::next_event`] has something. Do not read it.
+    pub fn event_descriptor(&self) -> BorrowedFd<'_> {
+        self.hca.events.descriptor()
+    }
+
+    /// How many MSI-X vectors its CQs are spread over.
+    pub fn completion_vectors(&self) -> u8 {
+        self.hca.events.completion_vectors()
+    }
+
     /// Looks whether the firmware is alive. Polling a CQ does not, so call this when completions stop coming.
     ///
     /// # Errors
@@ -168,6 +181,7 @@ impl Device {
     /// [`Error::Invalid`] if other handles exist; the card then shuts down when the last one is dropped.
     /// [`Error::Shutdown`] if the card failed a command now, or would not let go of an object earlier.
     pub fn close(self) -> Result<()> {
+        drop(self.agent);
         let mut hca = Arc::into_inner(self.hca).ok_or_else(|| {
             Error::Invalid(
                 "the device still has ports, domains, regions or queues; it closes with the last of them"

@@ -23,6 +23,8 @@ pub struct OpenOptions {
     pub(super) reset: Reset,
     pub(super) cqe_size: Option<CqeSize>,
     pub(super) interrupts: bool,
+    pub(super) completion_vectors: u8,
+    pub(super) take_special_qps: bool,
     pub(super) tracer: Tracer,
 }
 
@@ -33,6 +35,8 @@ impl Default for OpenOptions {
             reset: Reset::default(),
             cqe_size: None,
             interrupts: true,
+            completion_vectors: 3,
+            take_special_qps: false,
             tracer: Tracer::default(),
         }
     }
@@ -54,6 +58,15 @@ impl OpenOptions {
         /// Sets whether the card interrupts, by MSI-X. The default is yes; otherwise events are looked for
         /// ten times a second.
         interrupts: bool,
+        /// Sets how many MSI-X vectors CQs are spread over, if the card has that many EQs. The default is 3.
+        completion_vectors: u8,
+    }
+
+    /// Boots the card as Linux would, for one that does not run otherwise: with [`Profile::linux`], and with QP0
+    /// and QP1 taken from the firmware. A thread then answers subnet managers until the [`Device`] is dropped.
+    #[must_use]
+    pub fn like_linux(self) -> Self {
+        Self { profile: Profile::linux(), take_special_qps: true, ..self }
     }
 
     /// Has `observer` told of every reset, configuration access and firmware command. It runs while the

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::{Buddy, CACHE_LINE, PAGE};
@@ -32,30 +32,44 @@ struct Mapping {
     space: Arc<Space>,
     memory: Arc<HostMemory>,
     iova: u64,
+    is_mapped: AtomicBool,
 }
 
 impl Mapping {
-    fn new(space: &Arc<Space>, len: usize) -> Result<Arc<Self>> {
-        let memory = Arc::new(space.platform.allocate(len)?);
+    fn allocate(space: &Arc<Space>, len: usize) -> Result<Arc<Self>> {
+        Self::new(space, space.platform.allocate(len)?)
+    }
+
+    fn new(space: &Arc<Space>, memory: HostMemory) -> Result<Arc<Self>> {
+        let (len, memory) = (memory.len(), Arc::new(memory));
         let order = Buddy::order(len as u64);
         let exhausted =
             Error::Exhausted { what: "bus addresses", fix: "drop large regions, or use smaller ones" };
         let iova = lock(&space.iovas).allocate(order).ok_or(exhausted)?;
         space.platform.map_dma(iova, &memory).inspect_err(|_| lock(&space.iovas).free(iova, order))?;
         space.pinned.fetch_add(len as u64, Relaxed);
-        Ok(Arc::new(Self { space: space.clone(), memory, iova }))
+        Ok(Arc::new(Self { space: space.clone(), memory, iova, is_mapped: true.into() }))
+    }
+
+    /// Says whether the card has lost its access.
+    fn unmap(&self) -> bool {
+        let len = self.memory.len();
+        if self.is_mapped.swap(false, Relaxed) {
+            if let Err(error) = self.space.platform.unmap_dma(self.iova, len) {
+                log::error!("{error}; that range stays out of use");
+                self.is_mapped.store(true, Relaxed);
+                return false;
+            }
+            self.space.pinned.fetch_sub(len as u64, Relaxed);
+        }
+        true
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        let len = self.memory.len();
-        match self.space.platform.unmap_dma(self.iova, len) {
-            Ok(()) => {
-                lock(&self.space.iovas).free(self.iova, Buddy::order(len as u64));
-                self.space.pinned.fetch_sub(len as u64, Relaxed);
-            }
-            Err(error) => log::error!("{error}; that range stays out of use"),
+        if self.unmap() {
+            lock(&self.space.iovas).free(self.iova, Buddy::order(self.memory.len() as u64));
         }
     }
 }
@@ -94,11 +108,11 @@ impl Dma {
             self.carve(block_order(len))?
         } else {
             let unit = if len < HUGE_PAGE { MAPPING_UNIT } else { HUGE_PAGE };
-            (Mapping::new(&self.space, len.checked_next_multiple_of(unit).unwrap_or(usize::MAX))?, 0)
+            (Mapping::allocate(&self.space, len.checked_next_multiple_of(unit).unwrap_or(usize::MAX))?, 0)
         };
         self.in_use.fetch_add(len as u64, Relaxed);
-        let buffer = DmaBuf { dma: self.clone(), mapping, offset, len };
-        if len <= LARGEST_BLOCK {
+        let buffer = DmaBuf { dma: self.clone(), mapping, offset, len, is_carved: len <= LARGEST_BLOCK };
+        if buffer.is_carved {
             buffer.fill(0);
         }
         Ok(Arc::new(buffer))
@@ -109,6 +123,18 @@ impl Dma {
         self.allocate(len.checked_next_multiple_of(PAGE).unwrap_or(usize::MAX))
     }
 
+    /// Maps the user's memory, of which `len` bytes at `offset` are the buffer.
+    pub(crate) fn adopt(
+        self: &Arc<Self>,
+        memory: HostMemory,
+        offset: usize,
+        len: usize,
+    ) -> Result<Arc<DmaBuf>> {
+        let mapping = Mapping::new(&self.space, memory)?;
+        self.in_use.fetch_add(len as u64, Relaxed);
+        Ok(Arc::new(DmaBuf { dma: self.clone(), mapping, offset, len, is_carved: false }))
+    }
+
     fn carve(&self, order: u32) -> Result<(Arc<Mapping>, usize)> {
         let mut arenas = lock(&self.arenas);
         loop {
@@ -116,7 +142,7 @@ impl Dma {
                 let offset = iova % HUGE_PAGE as u64;
                 return Ok((arenas.by_iova[&(iova - offset)].clone(), offset as usize));
             }
-            let arena = Mapping::new(&self.space, HUGE_PAGE)?;
+            let arena = Mapping::allocate(&self.space, HUGE_PAGE)?;
             arenas.blocks.free(arena.iova, ARENA_ORDER);
             arenas.by_iova.insert(arena.iova, arena);
         }
@@ -142,9 +168,15 @@ pub(crate) struct DmaBuf {
     mapping: Arc<Mapping>,
     offset: usize,
     len: usize,
+    is_carved: bool,
 }
 
 impl DmaBuf {
+    /// Ends the card's access to adopted memory now, whoever still holds the buffer. Its bus address stays taken.
+    pub(crate) fn revoke(&self) {
+        self.mapping.unmap();
+    }
+
     pub(crate) fn iova(&self) -> u64 {
         self.mapping.iova + self.offset as u64
     }
@@ -188,7 +220,7 @@ impl DmaBuf {
 impl Drop for DmaBuf {
     fn drop(&mut self) {
         self.dma.in_use.fetch_sub(self.len as u64, Relaxed);
-        if self.len <= LARGEST_BLOCK {
+        if self.is_carved {
             let mut arenas = lock(&self.dma.arenas);
             arenas.blocks.free(self.iova(), block_order(self.len));
             // One empty arena is kept, so that a queue that comes and goes costs no system call.

@@ -37,21 +37,25 @@ unsafe impl Send for EntryRing {}
 unsafe impl Sync for EntryRing {}
 
 impl EntryRing {
-    /// `entries` is a power of two, and `stride` 32 or 64.
-    pub(crate) fn new(buffer: Arc<DmaBuf>, entries: u32, stride: usize) -> Self {
+    /// `entries` is a power of two, and `stride` 32 or 64. The card will write index `start` first.
+    pub(crate) fn new(buffer: Arc<DmaBuf>, entries: u32, stride: usize, start: u32) -> Self {
         let bytes = entries as usize * stride;
         assert!(bytes.is_power_of_two() && bytes <= u32::MAX as usize && stride >= ENTRY_BYTES);
         buffer.fill(FILLER);
         let skip = stride - ENTRY_BYTES;
         let (first, offset_mask) = (buffer.at(skip, bytes - skip), (bytes - stride) as u32);
-        Self {
+        let ring = Self {
             first,
             stride: stride as u32,
             offset_mask,
             lap_factor: 1 << (31 - entries.ilog2()),
             entries,
             buffer,
+        };
+        for index in (0..entries).map(|n| start.wrapping_add(n)).filter(|index| index & entries != 0) {
+            ring.last_byte(index).store(FILLER & !OWNER_BIT, Relaxed);
         }
+        ring
     }
 
     #[inline(always)]
@@ -94,12 +98,22 @@ impl EntryRing {
         is_written.then(|| (unsafe { entry.cast().as_ref() }, last))
     }
 
-    /// Copies one owned entry over another. The owner bit belongs to the position, so it stays.
+    /// Copies one written entry over another.
     pub(crate) fn move_entry(&mut self, from: u32, to: u32) {
-        let last =
-            self.last_byte(from).load(Relaxed) & !OWNER_BIT | self.last_byte(to).load(Relaxed) & OWNER_BIT;
-        // SAFETY: both are in the buffer, and `&mut self` shows that the consumer has borrowed neither.
-        unsafe { self.entry(from).copy_to(self.entry(to), LAST) };
-        self.last_byte(to).store(last, Relaxed);
+        self.copy(self, from, to);
+    }
+
+    /// Copies a written entry of the ring that this one replaces.
+    pub(crate) fn adopt(&mut self, old: &Self, from: u32, to: u32) {
+        self.copy(old, from, to);
+    }
+
+    /// The owner bit belongs to the position, and does not travel with the entry.
+    fn copy(&self, source: &Self, from: u32, to: u32) {
+        let owner = if to & self.entries == 0 { 0 } else { OWNER_BIT };
+        // SAFETY: both are in their buffers, and the callers' `&mut self` shows that the consumer has not
+        // borrowed the destination.
+        unsafe { source.entry(from).copy_to(self.entry(to), LAST) };
+        self.last_byte(to).store(source.last_byte(from).load(Relaxed) & !OWNER_BIT | owner, Relaxed);
     }
 }

@@ -43,6 +43,11 @@ impl Record {
         Self { word: buffer.at(offset, WORD).cast(), buffer }
     }
 
+    /// The second word of a record that is [alone](Record::alone).
+    pub(crate) fn neighbour(&self) -> Self {
+        Self::within(self.buffer.clone(), WORD)
+    }
+
     pub(crate) fn iova(&self) -> u64 {
         self.buffer.iova() + (self.word.addr().get() % CACHE_LINE) as u64
     }

@@ -17,6 +17,7 @@ layout! {
     }
 }
 
+const COMPLETION: u8 = 0x00;
 const PATH_MIGRATED: u8 = 0x01;
 const ESTABLISHED: u8 = 0x02;
 const SEND_QUEUE_DRAINED: u8 = 0x03;
@@ -93,6 +94,8 @@ pub enum Event {
     CqOverrun(u32),
     /// The card could not write to the CQ with this number.
     CqAccessError(u32),
+    /// The firmware has crashed, or the card has gone. [`Device::check_health`](crate::Device::check_health) says which.
+    Fatal,
     /// This many events were dropped, because nobody collected earlier ones.
     Lost(u64),
     /// An event that has no variant of its own, by its type and subtype.
@@ -114,6 +117,7 @@ pub enum QpFault {
 /// An entry's meaning.
 pub(super) enum Report {
     CommandDone { token: u16, status: u8 },
+    Completion { cqn: u32 },
     Event(Event),
 }
 
@@ -122,6 +126,7 @@ impl Eqe {
         let word = self.subject.get();
         let (qpn, srqn, detail) = (Qpn::from_word(word), Srqn::from_word(word), self.detail.get());
         Report::Event(match self.kind {
+            COMPLETION => return Report::Completion { cqn: word & MASK_24 },
             COMMAND => return Report::CommandDone { token: word as u16, status: detail as u8 },
             PORT_CHANGE if self.subtype == PORT_WENT_DOWN => Event::PortDown((detail >> 28) as u8),
             PORT_CHANGE => Event::PortActive((detail >> 28) as u8),

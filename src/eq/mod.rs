@@ -1,8 +1,11 @@
-//! Event queues (EQs): how the card reports everything but completions, and how it interrupts.
+//! Event queues (EQs): how the card reports what has happened, and how it interrupts.
 
+mod dispatch;
 mod event;
 mod queue;
 mod service;
+mod signal;
 
 pub use event::{Event, QpFault};
-pub(crate) use service::Events;
+pub(crate) use service::{Events, Interrupts};
+pub(crate) use signal::Signal;

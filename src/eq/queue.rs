@@ -53,7 +53,8 @@ impl Builder<'_> {
         let Self { firmware, icm, caps, uars } = self;
         let entries = (events + SPARE_ENTRIES).next_power_of_two();
         let stride = if caps.features.contains(Features::EQE_64) { 2 * ENTRY_BYTES } else { ENTRY_BYTES };
-        let ring = EntryRing::new(firmware.dma.allocate_pages(entries as usize * stride)?, entries, stride);
+        let ring =
+            EntryRing::new(firmware.dma.allocate_pages(entries as usize * stride)?, entries, stride, 0);
         let doorbell = uars.doorbell(doorbell_offset(eqn))?;
         let mtt = icm.translate(firmware, ring.buffer(), PAGE)?;
         let context = EqContext {

@@ -1,7 +1,6 @@
 //! The device's event queues, and the thread that empties them when the card interrupts.
 
-use std::collections::VecDeque;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -10,70 +9,50 @@ use std::time::Duration;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK};
 
-use super::Event;
-use super::event::{Report, event_mask};
+use super::dispatch::Recipients;
+use super::event::event_mask;
 use super::queue::{Builder, EventQueue};
+use super::{Event, Signal};
 use crate::cmd::opcode::{MAP_EQ, NOP};
-use crate::cmd::{Capabilities, Command, Firmware};
-use crate::error::{Error, Result};
+use crate::cmd::{Capabilities, Command, ErrorBuffer, Firmware};
+use crate::error::{Error, Result, check_range};
 use crate::icm::Icm;
 use crate::platform::{Bar, EventFd};
 use crate::stage::Stage;
 use crate::sync::lock;
 
-/// Queue `i` interrupts on MSI-X vector `i`.
+/// Queue `i` interrupts on MSI-X vector `i`. The rest, after this one, are for completions.
 const ASYNC: usize = 0;
-const COMPLETIONS: usize = 1;
 const ASYNC_EVENTS: u32 = 256;
 /// Each armed CQ can have one event waiting. Linux sizes for its 65536 CQs.
 const MAX_COMPLETION_EVENTS: u32 = 1 << 16;
-/// How many events wait for the user before further ones are dropped.
-const BACKLOG: usize = 4096;
 const UNMAP: u32 = 1 << 31;
 /// NOP's modifier for "finish as soon as possible".
 const AT_ONCE: u32 = 0x1f;
 const TEST_TOKEN: u16 = 0x0001;
 const TEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// The thread also looks this often without an interrupt, in case one was lost or there are none.
-const PATROL_MS: i32 = 100;
-
-struct State {
-    queues: [EventQueue; 2],
-    backlog: VecDeque<Event>,
-    test_answered: bool,
-}
-
-impl State {
-    fn drain(&mut self) {
-        for queue in &mut self.queues {
-            queue.drain(|report| match report {
-                Report::CommandDone { token, status } => {
-                    self.test_answered |= (token, status) == (TEST_TOKEN, 0)
-                }
-                Report::Event(event) => {
-                    log::debug!("{event:?}");
-                    let full = self.backlog.len() >= BACKLOG;
-                    match self.backlog.back_mut() {
-                        Some(Event::Lost(count)) if full => *count += 1,
-                        _ => self.backlog.push_back(if full { Event::Lost(1) } else { event }),
-                    }
-                }
-            });
-        }
-    }
-}
+/// The thread also looks this often without an interrupt: one may be lost, and crashed firmware raises none.
+const PATROL_MS: u16 = 100;
 
 struct Shared {
-    state: Mutex<State>,
-    vectors: [EventFd; 2],
+    state: Mutex<(Recipients, Vec<EventQueue>)>,
+    vectors: Vec<EventFd>,
     stopping: AtomicBool,
 }
 
 pub(crate) struct Events {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    /// The queue that CQs report to.
-    pub(crate) completion_eqn: u8,
+    backlog_signal: Arc<Signal>,
+    first_eqn: u32,
+}
+
+/// What the user chose.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Interrupts {
+    pub(crate) enabled: bool,
+    /// At most.
+    pub(crate) completion_vectors: u8,
 }
 
 impl Events {
@@ -83,46 +62,96 @@ impl Events {
         icm: &Icm,
         caps: &Capabilities,
         uars: &Bar,
-        interrupts: bool,
+        wanted: Interrupts,
     ) -> Result<Self> {
+        /// Every card has 128 vectors, and a CQ's context has one byte for its EQ.
+        const MOST_VECTORS: u8 = 127;
+        const MOST_EQS: u32 = 256;
         let first_eqn = caps.reserved.eqs;
-        let completion_eqn = u8::try_from(first_eqn + COMPLETIONS as u32).ok();
-        let completion_eqn = completion_eqn
-            .filter(|&eqn| u32::from(eqn) < caps.max_eqs.min(icm.layout.eqc.entries))
-            .ok_or_else(|| {
-                Error::Unsupported(format!("the firmware keeps {first_eqn} of {} EQs", caps.max_eqs))
-            })?;
-        let event_fd = || EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).map_err(Error::io("creating an eventfd"));
-        let vectors = [event_fd()?, event_fd()?];
-        if interrupts {
+        let wanted_queues = 1 + u32::from(check_range(
+            "the completion vectors",
+            wanted.completion_vectors,
+            1..=MOST_VECTORS,
+        )?);
+        let count = caps
+            .max_eqs
+            .min(icm.layout.eqc.entries)
+            .min(MOST_EQS)
+            .saturating_sub(first_eqn)
+            .min(wanted_queues);
+        if count < 2 {
+            return Err(Error::Unsupported(format!(
+                "the firmware keeps {first_eqn} of {} EQs",
+                caps.max_eqs
+            )));
+        }
+        let vectors =
+            (0..count).map(|_| EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)).collect::<Result<Vec<_>, _>>();
+        let vectors = vectors.map_err(Error::io("creating an eventfd"))?;
+        if wanted.enabled {
             firmware.platform.enable_interrupts(&vectors)?;
         }
 
         let builder = Builder { firmware, icm, caps, uars };
-        let queues = [
-            builder.create(first_eqn, ASYNC as u8, ASYNC_EVENTS)?,
-            builder.create(
-                completion_eqn.into(),
-                COMPLETIONS as u8,
-                (icm.layout.cqc.entries - caps.reserved.cqs).min(MAX_COMPLETION_EVENTS),
-            )?,
-        ];
+        let cqs = (icm.layout.cqc.entries - caps.reserved.cqs).min(MAX_COMPLETION_EVENTS);
+        let queues = (0..count)
+            .map(|n| builder.create(first_eqn + n, n as u8, if n == 0 { ASYNC_EVENTS } else { cqs }));
+        let queues = queues.collect::<Result<Vec<_>>>()?;
         let map = |flags| Command::new(MAP_EQ, first_eqn | flags).param(event_mask(caps));
         firmware.run(map(0))?;
         firmware.on_shutdown(Stage::EventQueues, map(UNMAP));
         queues[ASYNC].arm();
 
-        let state = Mutex::new(State { queues, backlog: VecDeque::new(), test_answered: false });
+        let backlog_signal = Arc::new(Signal::new()?);
+        let state = Mutex::new((Recipients::new(backlog_signal.clone()), queues));
         let shared = Arc::new(Shared { state, vectors, stopping: AtomicBool::new(false) });
-        shared.test(firmware, interrupts)?;
-        let thread = shared.clone().spawn().map_err(Error::io("starting the interrupt thread"))?;
-        Ok(Self { shared, thread: Some(thread), completion_eqn })
+        shared.test(firmware, wanted.enabled)?;
+        let thread = shared
+            .clone()
+            .spawn(firmware.error_buffer())
+            .map_err(Error::io("starting the interrupt thread"))?;
+        Ok(Self { shared, thread: Some(thread), backlog_signal, first_eqn })
+    }
+
+    pub(crate) fn completion_vectors(&self) -> u8 {
+        (self.shared.vectors.len() - 1) as u8
+    }
+
+    /// The queue behind a completion vector, which counts from 0.
+    pub(crate) fn eqn(&self, vector: u8) -> Result<u8> {
+        check_range("a completion vector", vector, 0..=self.completion_vectors() - 1)?;
+        Ok(self.first_eqn as u8 + 1 + vector)
+    }
+
+    /// Does now what the thread would do next.
+    pub(crate) fn drain(&self) {
+        self.shared.drained(|_| ());
     }
 
     pub(crate) fn next(&self) -> Option<Event> {
-        let mut state = lock(&self.shared.state);
-        state.drain();
-        state.backlog.pop_front()
+        self.shared.drained(|recipients| {
+            let event = recipients.backlog.pop_front();
+            if recipients.backlog.is_empty() {
+                self.backlog_signal.clear();
+            }
+            event
+        })
+    }
+
+    /// Readable while [`Events::next`] has something.
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.backlog_signal.as_fd()
+    }
+
+    /// Draining first keeps an event of the number's last owner from being counted.
+    pub(crate) fn subscribe(&self, cqn: u32) -> Result<Arc<Signal>> {
+        let signal = Arc::new(Signal::new()?);
+        self.shared.drained(|recipients| recipients.waiters.insert(cqn, signal.clone()));
+        Ok(signal)
+    }
+
+    pub(crate) fn unsubscribe(&self, cqn: u32) {
+        self.shared.drained(|recipients| recipients.waiters.remove(&cqn));
     }
 
     pub(crate) fn stop(&mut self) {
@@ -142,6 +171,12 @@ impl Drop for Events {
 }
 
 impl Shared {
+    fn drained<T>(&self, then: impl FnOnce(&mut Recipients) -> T) -> T {
+        let (recipients, queues) = &mut *lock(&self.state);
+        recipients.drain(queues);
+        then(recipients)
+    }
+
     /// Has a command report its end as an event, to prove the way from the card to this process.
     fn test(&self, firmware: &Firmware, interrupts: bool) -> Result<()> {
         let expect = |what: &str, hint, probe: &dyn Fn() -> bool| {
@@ -153,31 +188,28 @@ impl Shared {
             })
         };
         firmware.run(Command::new(NOP, AT_ONCE).with_event(TEST_TOKEN))?;
-        expect(
-            "event",
-            "the card's writes do not arrive; look for IOMMU faults in the kernel's log",
-            &|| {
-                let mut state = lock(&self.state);
-                state.drain();
-                state.test_answered
-            },
-        )?;
+        let hint = "the card's writes do not arrive; look for IOMMU faults in the kernel's log";
+        expect("event", hint, &|| {
+            self.drained(|recipients| recipients.last_command == Some((TEST_TOKEN, 0)))
+        })?;
         let hint =
             "interrupt delivery is broken; check interrupt remapping, or open the device without interrupts";
         expect("interrupt", hint, &|| !interrupts || self.vectors[ASYNC].read().is_ok())
     }
 
-    fn spawn(self: Arc<Self>) -> std::io::Result<JoinHandle<()>> {
+    fn spawn(self: Arc<Self>, mut error_buffer: Option<ErrorBuffer>) -> std::io::Result<JoinHandle<()>> {
         let epoll = Epoll::new()?;
-        for vector in &self.vectors {
-            epoll.ctl(ControlOperation::Add, vector.as_raw_fd(), EpollEvent::new(EventSet::IN, 0))?;
+        for (vector, index) in self.vectors.iter().zip(0..) {
+            epoll.ctl(ControlOperation::Add, vector.as_raw_fd(), EpollEvent::new(EventSet::IN, index))?;
         }
+        let mut ready = vec![EpollEvent::default(); self.vectors.len()];
         std::thread::Builder::new().name("mlx4-interrupts".into()).spawn(move || {
             while !self.stopping.load(SeqCst) {
-                // A signal or an empty counter only means an early look at the queues.
-                drop(epoll.wait(PATROL_MS, &mut [EpollEvent::default()]));
-                self.vectors.iter().for_each(|vector| drop(vector.read()));
-                lock(&self.state).drain();
+                // A signal only means an early look.
+                let count = epoll.wait(PATROL_MS.into(), &mut ready).unwrap_or(0);
+                ready[..count].iter().for_each(|event| drop(self.vectors[event.data() as usize].read()));
+                let crashed = count == 0 && error_buffer.take_if(|buffer| buffer.check().is_err()).is_some();
+                self.drained(|recipients| crashed.then(|| recipients.announce(Event::Fatal)));
             }
         })
     }

@@ -9,9 +9,20 @@ pub enum PostError {
     /// Every slot holds a request whose completion has not been polled.
     #[error("the queue is full; poll its CQ (an unsignaled send leaves only with a later signaled one)")]
     QueueFull,
-    /// The QP has not been taken to ready-to-send.
-    #[error("the QP is not ready to send; connect it first")]
+    /// A send needs the state ready-to-send, and a receive any state but reset.
+    #[error("the QP is not ready for it; connect it first")]
     NotConnected,
+    /// The QP takes its receives from an SRQ.
+    #[error("the QP has no receive queue of its own; post to its SRQ")]
+    NoReceiveQueue,
+    /// No such request exists on this kind of QP, or at all.
+    #[error(
+        "the QP cannot carry such a request: UC has only sends and writes, UD only sends, and only those have immediate data"
+    )]
+    Unsupported,
+    /// The buffer for an atomic's result is not 8 bytes.
+    #[error("an atomic's result needs a buffer of 8 bytes")]
+    AtomicLength,
     /// The gather or scatter list is longer than the queue was created for.
     #[error("the request has more buffers than the queue's limit of {limit}")]
     #[non_exhaustive]

@@ -1,10 +1,12 @@
 //! The running adapter, which every handle keeps alive, and the life of an object that it owns.
 
+mod multicast;
 mod object;
 mod uar;
 
 use std::sync::Arc;
 
+pub(crate) use multicast::Multicast;
 pub(crate) use object::{Object, Parent};
 pub(crate) use uar::{Uar, Uars};
 
@@ -50,6 +52,7 @@ pub(crate) struct Hca {
     pub(crate) caps: Capabilities,
     pub(crate) pools: Pools,
     pub(crate) uars: Uars,
+    pub(crate) multicast: Multicast,
     /// The same for every CQ.
     pub(crate) cqe_bytes: usize,
 }

@@ -54,11 +54,14 @@ impl Object {
         self.loans.push(Box::new(loan));
     }
 
+    pub(crate) fn require_same_device(&self, other: &Object) -> Result<()> {
+        let mixed = || Error::Invalid("objects of two different devices cannot be used together".into());
+        Arc::ptr_eq(&self.hca, &other.hca).then_some(()).ok_or_else(mixed)
+    }
+
     /// Keeps an object that the context names, and gives its number.
     pub(crate) fn depend_on(&mut self, parent: &Arc<impl Parent + 'static>) -> Result<u32> {
-        if !Arc::ptr_eq(&self.hca, &parent.object().hca) {
-            return Err(Error::Invalid("objects of two different devices cannot be used together".into()));
-        }
+        self.require_same_device(parent.object())?;
         self.parents.push(parent.clone());
         Ok(parent.object().value)
     }

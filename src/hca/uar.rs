@@ -11,6 +11,7 @@ use crate::platform::{Bar, Doorbell};
 /// These pages hold EQ doorbells, though the card reports only a few of them as reserved.
 const EQ_PAGES: u32 = 128;
 const SEND_DOORBELL: u64 = 0x14;
+const CQ_DOORBELL: u64 = 0x20;
 
 pub(crate) struct Uars {
     bar: Bar,
@@ -44,6 +45,14 @@ pub(crate) struct Uar {
 
 impl Uar {
     pub(crate) fn send_doorbell(&self) -> Result<Doorbell> {
-        self.bar.doorbell(u64::from(self.index) * PAGE as u64 + SEND_DOORBELL)
+        self.bar.doorbell(self.start() + SEND_DOORBELL)
+    }
+
+    pub(crate) fn ring_cq_doorbell(&self, request: u32, index: u32) {
+        self.bar.write64(self.start() + CQ_DOORBELL, u64::from(request) << 32 | u64::from(index));
+    }
+
+    fn start(&self) -> u64 {
+        u64::from(self.index) * PAGE as u64
     }
 }

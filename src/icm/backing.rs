@@ -49,7 +49,7 @@ impl Icm {
             .try_for_each(|table| self.back_table(firmware, table, numbers.clone()))
     }
 
-    fn back_table(&self, firmware: &Firmware, table: Table, entries: Range<u32>) -> Result<()> {
+    pub(super) fn back_table(&self, firmware: &Firmware, table: Table, entries: Range<u32>) -> Result<()> {
         let mut address = table.address(entries.start);
         while address < table.address(entries.end) {
             let (block, offset) = self.block_at(firmware, table, address)?;

@@ -21,7 +21,8 @@ const EQS: u32 = 128;
 /// A context's translation address is 40 bits, but Linux never goes beyond this.
 const MAX_MTTS: u32 = 1 << 31;
 const READS_PER_QP: u32 = 16;
-const MULTICAST_ENTRIES: u32 = 256;
+/// MGID_HASH gives 16 bits, and half of the table is buckets.
+const MAX_MULTICAST_GROUPS: u32 = 1 << 16;
 const MULTICAST_ENTRY_BYTES: u16 = 1024;
 
 /// An object that has contexts. A cMPT entry describes the memory of a queue, as a dMPT entry does a region.
@@ -97,6 +98,8 @@ impl Layout {
         let cqs = size("the profile's CQ count", profile.cqs, cqs, caps.max_cqs)?;
         let mpts = size("the profile's region count", profile.regions, mpts, caps.max_regions)?;
         let mtts = size("the profile's translation count", profile.translations, mtts, MAX_MTTS)?;
+        let groups =
+            size("the profile's multicast groups", profile.multicast_groups, 0, MAX_MULTICAST_GROUPS)?;
         let eqs =
             if caps.system_eqs == 0 { caps.max_eqs.min(EQS) } else { caps.system_eqs.next_power_of_two() };
         let reads_per_qp = READS_PER_QP.min(caps.max_responder_reads);
@@ -111,7 +114,7 @@ impl Layout {
             eqc: Table::new(eqs, eqc),
             dmpt: Table::new(mpts, dmpt),
             mtt: Table::new(mtts, mtt),
-            multicast: Table::new(MULTICAST_ENTRIES, MULTICAST_ENTRY_BYTES),
+            multicast: Table::new(2 * groups.max(2), MULTICAST_ENTRY_BYTES),
             cmpt: [qps, srqs, cqs, eqs].map(|entries| Table::new(entries, cmpt)),
             reads_per_qp,
             special_qps,

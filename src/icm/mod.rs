@@ -11,6 +11,6 @@ mod profile;
 
 pub(crate) use backing::Icm;
 pub(crate) use layout::{Kind, Layout, Table};
-pub(crate) use mtt::{Mtt, Translation};
+pub(crate) use mtt::{Mtt, PRESENT, Translation};
 pub(crate) use numbers::{Number, Numbers};
 pub use profile::Profile;

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use vm_memory::Bytes;
+use zerocopy::FromZeros;
 use zerocopy::big_endian::U32;
 
 use super::Icm;
@@ -12,7 +13,8 @@ use crate::dma::{Buddy, DmaBuf, PAGE};
 use crate::error::{Error, Result};
 use crate::sync::lock;
 
-const PRESENT: u64 = 1;
+/// In every entry that is in use, and in a fast registration's page list.
+pub(crate) const PRESENT: u64 = 1;
 const ENTRY_BYTES: u64 = 8;
 
 layout! {
@@ -31,7 +33,7 @@ pub(crate) struct Mtt {
     first: u64,
     order: u32,
     page: usize,
-    _memory: Arc<DmaBuf>,
+    _memory: Option<Arc<DmaBuf>>,
 }
 
 impl Mtt {
@@ -45,7 +47,7 @@ impl Mtt {
             log_page_size: (self.page / PAGE).ilog2() as u8,
             offset_high: (self.offset() >> 32) as u8,
             offset_low: (self.offset() as u32).into(),
-            ..zerocopy::FromZeros::new_zeroed()
+            ..Translation::new_zeroed()
         }
     }
 }
@@ -57,20 +59,28 @@ impl Drop for Mtt {
 }
 
 impl Icm {
-    /// Describes `memory` in pages of `page` bytes. As Linux does, it writes the entries straight into ICM.
-    pub(crate) fn translate(&self, firmware: &Firmware, memory: &Arc<DmaBuf>, page: usize) -> Result<Mtt> {
-        let start = memory.iova() - memory.iova() % page as u64;
-        let pages = (memory.iova() + memory.len() as u64 - start).div_ceil(page as u64);
-        let order = Buddy::order(pages);
+    /// At least `count` entries that nothing has written.
+    pub(crate) fn reserve_mtts(&self, firmware: &Firmware, count: u64) -> Result<Mtt> {
+        let order = Buddy::order(count);
         let first = lock(&self.free_mtts).allocate(order).ok_or(Error::Exhausted {
             what: "translation entries",
             fix: "open the device with a profile that has more translations",
         })?;
-        let mtt = Mtt { free_mtts: self.free_mtts.clone(), first, order, page, _memory: memory.clone() };
+        let mtt = Mtt { free_mtts: self.free_mtts.clone(), first, order, page: PAGE, _memory: None };
+        self.back_table(firmware, self.layout.mtt, first as u32..(first + count) as u32).map(|()| mtt)
+    }
+
+    /// Describes `memory` in pages of `page` bytes. As Linux does, it writes the entries straight into ICM.
+    pub(crate) fn translate(&self, firmware: &Firmware, memory: &Arc<DmaBuf>, page: usize) -> Result<Mtt> {
+        let start = memory.iova() - memory.iova() % page as u64;
+        let pages = (memory.iova() + memory.len() as u64 - start).div_ceil(page as u64);
+        let mut mtt = self.reserve_mtts(firmware, pages)?;
+        (mtt.page, mtt._memory) = (page, Some(memory.clone()));
 
         let table = self.layout.mtt;
         for index in 0..pages {
-            let (block, offset) = self.block_at(firmware, table, table.address((first + index) as u32))?;
+            let (block, offset) =
+                self.block_at(firmware, table, table.address((mtt.first + index) as u32))?;
             let entry = (start + index * page as u64) | PRESENT;
             let stored = block.slice().store(entry.to_be(), offset, Relaxed);
             stored.map_err(std::io::Error::other).map_err(Error::io("writing a translation entry"))?;

@@ -17,15 +17,32 @@ pub struct Profile {
     pub regions: u32,
     /// Translation entries. A ring takes one for each 4 KiB, and a region one for each 2 MiB.
     pub translations: u32,
+    /// Multicast groups that QPs are attached to. Each pins 2 KiB from the start.
+    pub multicast_groups: u32,
 }
 
 impl Default for Profile {
     fn default() -> Self {
-        Self { qps: 1024, srqs: 1024, cqs: 256, regions: 2048, translations: 65536 }
+        Self { qps: 1024, srqs: 1024, cqs: 256, regions: 2048, translations: 65536, multicast_groups: 128 }
     }
 }
 
 impl Profile {
+    /// The one that gives Linux's tables: 2^18 QPs, 2^16 SRQs and CQs, 2^19 regions, 2^20 translations and 2^13
+    /// multicast entries.
+    pub fn linux() -> Self {
+        // Each leaves room for the firmware's own.
+        let under = |log: u32| (1 << log) - 2048;
+        Self {
+            qps: under(18),
+            srqs: under(16),
+            cqs: under(16),
+            regions: under(19),
+            translations: under(20),
+            multicast_groups: 1 << 12,
+        }
+    }
+
     setters! {
         /// Sets the number of queue pairs. The default is 1024.
         qps: u32,
@@ -37,5 +54,7 @@ impl Profile {
         regions: u32,
         /// Sets the number of translation entries. The default is 65536.
         translations: u32,
+        /// Sets the number of multicast groups. The default is 128.
+        multicast_groups: u32,
     }
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, Mutex};
 
 use super::inbox::Remains;
-use super::{Inbox, Note, Queue, Route, SendLedger, distance};
+use super::{Inbox, Note, Queue, Route, distance};
 use crate::dma::{EntryRing, Record, RecordLines};
 use crate::error::{Error, Result};
 use crate::hca::{Object, Parent, Uar};
@@ -19,9 +19,6 @@ use crate::sync::lock;
 pub(crate) struct CqShared {
     needs_poller: AtomicBool,
     inbox: Mutex<Inbox>,
-    /// How many entries the queues may claim.
-    room: u64,
-    ring: EntryRing,
     consumer_index: Record,
     /// Its queues ring their doorbells here too, so threads with their own CQs share no page.
     pub(crate) uar: Uar,
@@ -37,9 +34,16 @@ impl Parent for CqShared {
 }
 
 impl CqShared {
-    pub(crate) fn new(object: Object, uar: Uar, ring: EntryRing, consumer_index: Record, room: u64) -> Self {
-        let (needs_poller, inbox, srq_records) = Default::default();
-        Self { needs_poller, inbox, room, ring, consumer_index, uar, srq_records, object }
+    pub(crate) fn new(
+        object: Object,
+        uar: Uar,
+        ring: EntryRing,
+        consumer_index: Record,
+        overcommit: bool,
+    ) -> Self {
+        let (needs_poller, srq_records) = Default::default();
+        let inbox = Mutex::new(Inbox::new(ring, overcommit));
+        Self { needs_poller, inbox, consumer_index, uar, srq_records, object }
     }
 
     /// The poller must ask *after* it has read an entry's owner bit. A queue's note is left before the card
@@ -54,7 +58,7 @@ impl CqShared {
         let mut inbox = lock(&self.inbox);
         self.needs_poller.store(true, SeqCst);
         fence(SeqCst);
-        inbox.release_consumed(self.consumer_index.get(), self.ring.entries());
+        inbox.release_consumed(self.consumer_index.get());
         let outcome = change(&mut inbox);
         if inbox.abandoned {
             inbox.notes.clear();
@@ -71,12 +75,12 @@ impl CqShared {
 
     /// The index after the last entry that the card has written, unless all have been consumed.
     fn end_of_entries(&self, inbox: &Inbox) -> Option<u32> {
-        let entries = self.ring.entries();
+        let entries = inbox.ring.entries();
         loop {
             let start = self.consumer_index.get();
             let known =
                 inbox.remains.back().map(|remains| distance(start, remains.end)).filter(|&n| n <= entries);
-            let count = (known.unwrap_or(0)..entries).find(|&n| !self.ring.is_written(start + n));
+            let count = (known.unwrap_or(0)..entries).find(|&n| !inbox.ring.is_written(start + n));
             // The poller may have been finishing one entry, which the card could then have overwritten.
             if self.consumer_index.get() == start {
                 return (count != Some(0)).then(|| start + count.unwrap_or(entries));
@@ -101,7 +105,7 @@ impl CqHandle {
     pub(crate) fn join(&self, queue: Queue, route: Route, room: u64) -> Result<Membership> {
         let cqn = self.number();
         self.0.with_inbox(|inbox| {
-            let free = self.0.room - inbox.claimed;
+            let free = inbox.free();
             if inbox.abandoned {
                 return Err(Error::Invalid(format!(
                     "CQ {cqn:#x} has been dropped, so it takes no new queue"
@@ -132,14 +136,14 @@ pub(crate) struct Membership {
 }
 
 impl Membership {
-    /// For a send queue that has been reset. Its count starts again, so its old entries must go.
-    pub(crate) fn restart(&self, ledger: Arc<SendLedger>) {
+    /// For a QP's queue that has been reset. Its count starts again, so its old entries must go.
+    pub(crate) fn restart(&self, route: Route) {
         self.cq.0.with_inbox(|inbox| {
             let discard_before = self.cq.0.end_of_entries(inbox);
             if discard_before.is_none() {
-                ledger.clear_stale();
+                route.clear_stale();
             }
-            inbox.notes.insert(self.queue, Note { discard_before, route: Some(Route::Sends(ledger)) });
+            inbox.notes.insert(self.queue, Note { discard_before, route: Some(route) });
         });
     }
 
@@ -152,7 +156,7 @@ impl Membership {
             let end = cq.0.end_of_entries(inbox);
             // A receive from an SRQ holds one of the SRQ's buffers, so it is delivered even after its QP
             // has gone. The route to the SRQ stays until then.
-            if end.is_none() || !matches!(queue, Queue::Receiver(_)) {
+            if end.is_none() || !matches!(queue, Queue::SrqUser(_)) {
                 inbox.notes.insert(queue, Note { discard_before: end, route: None });
             }
             match end {

@@ -6,11 +6,11 @@
 
 mod inbox;
 mod link;
-mod receives;
-mod sends;
+mod ordered;
+mod shared;
 
-pub(crate) use inbox::{Inbox, Note, Queue, Route, distance};
+pub(crate) use inbox::{Inbox, Note, Queue, Receiver, Route, Supply, distance};
 pub use link::CqHandle;
 pub(crate) use link::{CqShared, Membership};
-pub(crate) use receives::{Poster, ReceiveLedger, Returner, Taken};
-pub(crate) use sends::SendLedger;
+pub(crate) use ordered::OrderedLedger;
+pub(crate) use shared::{Poster, Returner, SrqLedger, Taken};

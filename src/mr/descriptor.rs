@@ -31,6 +31,22 @@ impl Segment {
     /// Ends a short scatter list, by a key that no region has.
     pub(crate) const END_OF_LIST: Self = Self { byte_count: 0, lkey: 0x100, address: 0 };
 
+    /// Writes a receive's list from `at` on, and ends it if the WQE has room for more.
+    #[inline(always)]
+    pub(crate) fn write_scatter_list<const MIN: usize>(
+        wqe: &mut Slot<'_, MIN>,
+        mut at: usize,
+        buffers: &[Destination],
+    ) {
+        for buffer in buffers {
+            buffer.0.write(wqe, at, false);
+            at += Self::BYTES;
+        }
+        if at + Self::BYTES <= wqe.len() {
+            Self::END_OF_LIST.write(wqe, at, false);
+        }
+    }
+
     /// Writes the segment at `at`. With `count_last`, the card sees the byte count only after the rest.
     #[inline(always)]
     pub(crate) fn write<const MIN: usize>(self, wqe: &mut Slot<'_, MIN>, at: usize, count_last: bool) {

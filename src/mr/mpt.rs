@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U32, U64};
 
-use super::ProtectionDomain;
+use super::{ProtectionDomain, RemoteAccess};
 use crate::cmd::Command;
 use crate::cmd::opcode::{HW2SW_MPT, SW2HW_MPT};
 use crate::dma::DmaBuf;
 use crate::error::{Error, Result};
 use crate::hca::Object;
-use crate::icm::Kind;
+use crate::icm::{Kind, Mtt};
 use crate::platform::HUGE_PAGE;
 
 layout! {
@@ -24,18 +24,23 @@ layout! {
         0x10 => start: U64,
         0x18 => length: U64,
         0x2c => mtt_offset: U64,
+        /// Only for fast registration.
+        0x34 => mtt_entries: U32,
         /// Of the size in bytes, unlike in a queue's context.
         0x38 => log_page_size: U32,
     }
 }
 
 const STATUS_SOFTWARE_OWNS: u32 = 0xf << 28;
+/// It points nowhere until a work request registers it.
+const STATUS_FREE: u32 = 0x3 << 28;
 const MEMORY_IO: u32 = 1 << 17;
-const LOCAL_WRITE: u32 = 1 << 11;
-const LOCAL_READ: u32 = 1 << 10;
+const RIGHTS_SHIFT: u32 = 10;
 const IS_REGION: u32 = 1 << 8;
 /// In the PD word. Linux sets both bits on every region.
 const ENABLE_INVALIDATION: u32 = 3 << 24;
+/// In the PD word, with the right to give remote access.
+const ENABLE_FAST_REGISTRATION: u32 = 3 << 27;
 
 /// Every buffer is contiguous on the bus, so any page size fits; large pages spare the card's cache.
 const REGION_PAGE: u64 = HUGE_PAGE as u64;
@@ -45,9 +50,9 @@ const REGION_PAGE: u64 = HUGE_PAGE as u64;
 static NEXT_ADDRESS: AtomicU64 = AtomicU64::new(1 << 40);
 
 /// The card finds a byte's page by its address, which must therefore have the buffer's offset in the page.
-fn fresh_address(memory: &DmaBuf) -> Result<u64> {
-    let offset = memory.iova() % REGION_PAGE;
-    let span = (offset + memory.len() as u64).next_multiple_of(REGION_PAGE);
+pub(super) fn fresh_address(iova: u64, len: usize) -> Result<u64> {
+    let offset = iova % REGION_PAGE;
+    let span = (offset + len as u64).next_multiple_of(REGION_PAGE);
     match NEXT_ADDRESS.fetch_update(Relaxed, Relaxed, |next| next.checked_add(span)) {
         Ok(start) => Ok(start + offset),
         Err(_) => Err(Error::Exhausted { what: "region addresses", fix: "restart the process" }),
@@ -60,24 +65,48 @@ pub(super) struct Registration {
     pub(super) address: u64,
 }
 
-pub(super) fn register(pd: &ProtectionDomain, memory: &Arc<DmaBuf>) -> Result<Registration> {
+pub(super) fn register(
+    pd: &ProtectionDomain,
+    memory: &Arc<DmaBuf>,
+    access: RemoteAccess,
+) -> Result<Registration> {
+    let hca = pd.hca();
+    let address = fresh_address(memory.iova(), memory.len())?;
+    let entry = MptEntry {
+        flags: (STATUS_SOFTWARE_OWNS | access.with_local_rights() << RIGHTS_SHIFT).into(),
+        start: address.into(),
+        length: (memory.len() as u64).into(),
+        log_page_size: REGION_PAGE.ilog2().into(),
+        ..MptEntry::new_zeroed()
+    };
+    let (object, key) =
+        hand_over(pd, entry, hca.icm.translate(&hca.firmware, memory, REGION_PAGE as usize)?)?;
+    Ok(Registration { object: Arc::new(object), key, address })
+}
+
+/// The card copies each registration's page list into the entry's own run of the MTT.
+pub(super) fn reserve_for_fast_registration(pd: &ProtectionDomain, pages: u32) -> Result<(Object, u32)> {
+    let (hca, entries) = (pd.hca(), pages.next_power_of_two());
+    let entry = MptEntry {
+        flags: STATUS_FREE.into(),
+        pd: ENABLE_FAST_REGISTRATION.into(),
+        mtt_entries: entries.into(),
+        ..MptEntry::new_zeroed()
+    };
+    hand_over(pd, entry, hca.icm.reserve_mtts(&hca.firmware, entries.into())?)
+}
+
+/// Completes `entry` with what every region has, and gives its key.
+fn hand_over(pd: &ProtectionDomain, mut entry: MptEntry, mtt: Mtt) -> Result<(Object, u32)> {
     let hca = pd.hca();
     let number = hca.backed_number(&hca.pools.mpts, Kind::Mpt)?;
     let (index, key) = (number.get(), number.get() << 8 | u32::from(number.lap()));
     let mut object = Object::new(hca, number);
-    let mtt = hca.icm.translate(&hca.firmware, memory, REGION_PAGE as usize)?;
-    let address = fresh_address(memory)?;
-    let entry = MptEntry {
-        flags: (STATUS_SOFTWARE_OWNS | MEMORY_IO | IS_REGION | LOCAL_READ | LOCAL_WRITE).into(),
-        key: key.rotate_right(8).into(),
-        pd: (object.depend_on(&pd.0)? | ENABLE_INVALIDATION).into(),
-        start: address.into(),
-        length: (memory.len() as u64).into(),
-        mtt_offset: mtt.offset().into(),
-        log_page_size: REGION_PAGE.ilog2().into(),
-        ..MptEntry::new_zeroed()
-    };
+    entry.flags |= U32::new(MEMORY_IO | IS_REGION);
+    entry.key = key.rotate_right(8).into();
+    entry.pd |= U32::new(object.depend_on(&pd.0)? | ENABLE_INVALIDATION);
+    entry.mtt_offset = mtt.offset().into();
     object.hold(mtt);
     object.hand_over(Command::new(SW2HW_MPT, index), &entry, Command::take_back(HW2SW_MPT, index))?;
-    Ok(Registration { object: Arc::new(object), key, address })
+    Ok((object, key))
 }

@@ -1,19 +1,21 @@
 //! Memory that requests can send from and receive into.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::mpt::{self, Registration};
-use super::{Destination, ProtectionDomain, Segment, Source};
+use super::{Destination, Piece, ProtectionDomain, RemoteAccess, RemoteAddress, Segment, Source};
 use crate::dma::DmaBuf;
 use crate::error::{BoundsError, Result, check_range};
 use crate::hca::Object;
+use crate::platform::HostMemory;
 
 /// The longest message, and so the longest descriptor, on every known card.
 const MAX_DESCRIPTOR: usize = 1 << 30;
 /// 128 TiB: a process's whole address space on x86-64.
 const MAX_REGION: usize = 1 << 47;
 
-/// Zeroed, pinned memory that is registered with the card.
+/// Pinned memory that is registered with the card.
 ///
 /// The card may write it at any time, so it never yields a slice. It yields descriptors for requests, and
 /// copies bytes in and out. A copy that races with the card or another thread gives a mix of old and new
@@ -24,20 +26,70 @@ pub struct Region {
     len: usize,
     pub(crate) object: Arc<Object>,
     pub(crate) memory: Arc<DmaBuf>,
+    /// After `object`, so that the card is first asked to let go.
+    _revoker: Option<Revoker>,
+}
+
+/// Gives the user's memory back when its region is dropped, even if the card or a fast registration holds on.
+struct Revoker(Arc<DmaBuf>);
+
+impl Drop for Revoker {
+    fn drop(&mut self) {
+        self.0.revoke();
+    }
 }
 
 impl Region {
-    /// Allocates and registers `len` bytes.
+    /// Allocates and registers `len` zeroed bytes, which no peer may access.
     ///
     /// # Errors
     /// [`OutOfRange`](crate::Error::OutOfRange) for a length of zero,
     /// [`Exhausted`](crate::Error::Exhausted) if the profile is used up, and [`Host`](crate::Error::Host)
     /// or [`Io`](crate::Error::Io) if the memory cannot be pinned.
     pub fn new(pd: &ProtectionDomain, len: usize) -> Result<Self> {
-        check_range("a region's size in bytes", len, 1..=MAX_REGION)?;
-        let memory = pd.hca().firmware.dma.allocate(len)?;
-        let Registration { object, key, address } = mpt::register(pd, &memory)?;
-        Ok(Self { address, key, len, object, memory })
+        Self::with_access(pd, len, RemoteAccess::empty())
+    }
+
+    /// Like [`Region::new`], for memory that peers may access. Its [`remote`](Region::remote) address is
+    /// aligned for atomics.
+    ///
+    /// # Errors
+    /// As there.
+    pub fn with_access(pd: &ProtectionDomain, len: usize, access: RemoteAccess) -> Result<Self> {
+        Self::register(pd, pd.hca().firmware.dma.allocate(check_size(len)?)?, access, None)
+    }
+
+    /// Registers memory that the caller owns. It is pinned until the region is dropped.
+    ///
+    /// # Safety
+    /// `memory` must be writable, and stay allocated until the region is dropped; the region must not be
+    /// leaked. The card writes it whenever a receive, a read or a peer's access says so, and reads it for sends
+    /// and for peers. No reference to those bytes may exist at such a time, or during the region's own copies.
+    ///
+    /// # Errors
+    /// As for [`Region::new`], and [`Unsupported`](crate::Error::Unsupported) on a card in another process.
+    #[allow(unsafe_code)]
+    pub unsafe fn from_raw(
+        pd: &ProtectionDomain,
+        memory: NonNull<[u8]>,
+        access: RemoteAccess,
+    ) -> Result<Self> {
+        let len = check_size(memory.len())?;
+        // SAFETY: the caller keeps the bytes writable until the revoker has ended the card's access, and the
+        // region's copies and its MPT entry stay within them.
+        let (pages, offset) = unsafe { HostMemory::around(memory.cast(), len) }?;
+        let memory = pd.hca().firmware.dma.adopt(pages, offset, len)?;
+        Self::register(pd, memory.clone(), access, Some(Revoker(memory)))
+    }
+
+    fn register(
+        pd: &ProtectionDomain,
+        memory: Arc<DmaBuf>,
+        access: RemoteAccess,
+        revoker: Option<Revoker>,
+    ) -> Result<Self> {
+        let Registration { object, key, address } = mpt::register(pd, &memory, access)?;
+        Ok(Self { address, key, len: memory.len(), object, memory, _revoker: revoker })
     }
 
     /// Its size in bytes, which is never zero.
@@ -78,6 +130,17 @@ impl Region {
         }))
     }
 
+    /// Its first byte, for a peer. The peer can do only what the region's [`RemoteAccess`] allows.
+    pub fn remote(&self) -> RemoteAddress {
+        RemoteAddress { address: self.address, key: self.key }
+    }
+
+    /// Describes `len` bytes at `offset` for a fast registration, which checks them. `access` does not depend
+    /// on the region's own.
+    pub fn piece(&self, offset: usize, len: usize, access: RemoteAccess) -> Piece<'_> {
+        Piece { region: self, offset, len, access }
+    }
+
     /// Copies `bytes` to `offset`.
     ///
     /// # Errors
@@ -104,6 +167,10 @@ impl Region {
         std::hint::cold_path();
         Err(BoundsError { offset, len, size: self.len })
     }
+}
+
+fn check_size(len: usize) -> Result<usize> {
+    check_range("a region's size in bytes", len, 1..=MAX_REGION)
 }
 
 debug_by!(Region: key, size);

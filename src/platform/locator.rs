@@ -6,6 +6,8 @@ use std::str::FromStr;
 use super::Platform;
 #[cfg(feature = "model")]
 use super::model::{Card, Model};
+#[cfg(feature = "model")]
+use super::served::Served;
 use super::sysfs::{PciAddress, Sysfs};
 use super::vfio::Vfio;
 use crate::error::{Error, Result};
@@ -17,6 +19,7 @@ use crate::error::{Error, Result};
 /// | `0000:03:00.0`, `03:00.0` | That PCI function |
 /// | `mlx4_0`, `mlx4_1`, ... | The cards on `vfio-pci`, in address order |
 /// | `model`, `model:OPTION=VALUE,...` | A new card in software (cargo feature `model`) |
+/// | `unix:PATH` | The card in software that `mlx4ctl model serve` offers there (the same feature) |
 #[derive(Clone)]
 pub struct Locator(Place);
 
@@ -26,6 +29,8 @@ enum Place {
     Nth(usize),
     #[cfg(feature = "model")]
     Model(Card),
+    #[cfg(feature = "model")]
+    Socket(std::path::PathBuf),
 }
 
 impl Locator {
@@ -67,6 +72,8 @@ impl Locator {
             },
             #[cfg(feature = "model")]
             Place::Model(card) => Box::new(Model::open(card)?),
+            #[cfg(feature = "model")]
+            Place::Socket(path) => Box::new(Served::connect(path)?),
         })
     }
 }
@@ -91,15 +98,17 @@ impl FromStr for Locator {
                     options.parse::<mlx4_model::Options>().map_err(|error| bad(&error.to_string()))?;
                 Ok(Card::new(&options).into())
             }
+            #[cfg(feature = "model")]
+            ("unix", path) if !path.is_empty() => Ok(Self(Place::Socket(path.into()))),
             #[cfg(not(feature = "model"))]
-            ("model", _) => Err(bad("the library was built without its \"model\" feature")),
+            ("model" | "unix", _) => Err(bad("the library was built without its \"model\" feature")),
             _ => match name.strip_prefix("mlx4_") {
                 Some(index) => index.parse().ok().map(Place::Nth),
                 None => name.parse().ok().map(Place::Pci),
             }
             .map(Self)
             .ok_or_else(|| {
-                bad("expected a PCI address such as 0000:03:00.0, mlx4_N, or model[:OPTION=VALUE,...]")
+                bad("expected a PCI address such as 0000:03:00.0, mlx4_N, unix:PATH, or model[:OPTION=VALUE,...]")
             }),
         }
     }
@@ -112,6 +121,8 @@ impl fmt::Display for Locator {
             Place::Nth(index) => write!(f, "mlx4_{index}"),
             #[cfg(feature = "model")]
             Place::Model(_) => f.write_str("model"),
+            #[cfg(feature = "model")]
+            Place::Socket(path) => write!(f, "unix:{}", path.display()),
         }
     }
 }

@@ -5,25 +5,35 @@
 #![allow(unsafe_code)]
 
 use std::arch::asm;
+use std::fs::File;
+use std::io;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::unistd::{SysconfVar, sysconf};
 
 use crate::error::{Error, Result};
 
 /// The size of a huge page. An IOMMU's TLB holds few entries, so small pages cost throughput.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// A zeroed, page-aligned mapping.
+/// Whole pages.
 pub(crate) struct HostMemory {
-    map: MmapRaw,
-    /// Where the usable bytes start in `map`.
-    skip: usize,
+    start: NonNull<u8>,
     len: usize,
+    /// What keeps the pages mapped, unless they are the user's.
+    _map: Option<MmapRaw>,
+    file: Option<Arc<File>>,
 }
 
+// SAFETY: the pages stay mapped wherever this goes, and every access to them allows for races.
+unsafe impl Send for HostMemory {}
+// SAFETY: as above.
+unsafe impl Sync for HostMemory {}
+
 impl HostMemory {
-    /// Takes reserved huge pages if there are any, and otherwise asks for transparent ones.
+    /// Zeroed memory. Takes reserved huge pages if there are any, and otherwise asks for transparent ones.
     pub(crate) fn private(len: usize) -> Result<Self> {
         let failed = || Error::io(format!("allocating {len} bytes for DMA"));
         let huge = len.is_multiple_of(HUGE_PAGE);
@@ -41,9 +51,45 @@ impl HostMemory {
             let skip = if huge { map.as_ptr().addr().wrapping_neg() % HUGE_PAGE } else { 0 };
             (MmapRaw::from(map), skip)
         };
+        Self::within(map, skip, len, None).map_err(failed())
+    }
+
+    /// Memory that another process can map too.
+    #[cfg(feature = "model")]
+    pub(crate) fn shared(len: usize) -> Result<Self> {
+        use nix::sys::memfd::{MFdFlags, memfd_create};
+        let create = || {
+            let file = File::from(memfd_create("mlx4-dma", MFdFlags::MFD_CLOEXEC)?);
+            file.set_len(len as u64)?;
+            Self::within(MmapOptions::new().len(len).map_raw(&file)?, 0, len, Some(Arc::new(file)))
+        };
+        create().map_err(Error::io(format!("allocating {len} bytes for DMA")))
+    }
+
+    fn within(map: MmapRaw, skip: usize, len: usize, file: Option<Arc<File>>) -> io::Result<Self> {
         // After a fork, copy-on-write could move our side to pages that the card does not see.
-        map.advise(Advice::DontFork).map_err(failed())?;
-        Ok(Self { map, skip, len })
+        map.advise(Advice::DontFork)?;
+        let start =
+            NonNull::new(map.as_mut_ptr().wrapping_add(skip)).ok_or(io::ErrorKind::AddrNotAvailable)?;
+        Ok(Self { start, len, _map: Some(map), file })
+    }
+
+    /// The pages around `len` bytes of the user's at `start`, and the offset of those bytes in them.
+    ///
+    /// # Safety
+    /// Those bytes must be writable for as long as they are accessed through the result, or by a card.
+    pub(crate) unsafe fn around(start: NonNull<u8>, len: usize) -> Result<(Self, usize)> {
+        let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize;
+        let offset = start.addr().get() % page;
+        let first = NonNull::new(start.as_ptr().wrapping_sub(offset));
+        let start =
+            first.ok_or_else(|| Error::Invalid("memory in the first page cannot be registered".into()))?;
+        Ok((Self { start, len: (offset + len).next_multiple_of(page), _map: None, file: None }, offset))
+    }
+
+    #[cfg_attr(not(feature = "model"), expect(dead_code))]
+    pub(super) fn file(&self) -> Option<&Arc<File>> {
+        self.file.as_ref()
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -57,8 +103,8 @@ impl HostMemory {
     #[inline]
     pub(crate) fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
         assert!(offset <= self.len && len <= self.len - offset, "DMA access out of bounds");
-        // SAFETY: `skip + offset` is within the mapping, which is not at address zero.
-        unsafe { NonNull::new_unchecked(self.map.as_mut_ptr().add(self.skip + offset)) }
+        // The user's pages may lie partly outside any allocation, so this is no `add`.
+        NonNull::new(self.start.as_ptr().wrapping_add(offset)).unwrap_or(self.start)
     }
 
     #[inline]

@@ -44,7 +44,8 @@ impl Bar {
     /// `device` is kept until the BAR has been unmapped, since a mapped device cannot leave its group.
     pub(super) fn mapped(map: MmapRaw, device: impl Send + Sync + 'static) -> Self {
         let (base, len) = (NonNull::new(map.as_mut_ptr()), map.len() as u64);
-        let access = Access::Mapped { base: base.unwrap_or(NonNull::dangling()), _mapping: Arc::new((map, device)) };
+        let access =
+            Access::Mapped { base: base.unwrap_or(NonNull::dangling()), _mapping: Arc::new((map, device)) };
         Self { access, len: base.map_or(0, |_| len) }
     }
 
@@ -106,6 +107,11 @@ impl Bar {
     }
 
     pub(crate) fn write32(&self, offset: u64, value: u32) {
+        self.write(offset, value.to_be());
+    }
+
+    /// Two dwords in one store, so that no other thread's can come between them.
+    pub(crate) fn write64(&self, offset: u64, value: u64) {
         self.write(offset, value.to_be());
     }
 

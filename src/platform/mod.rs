@@ -7,12 +7,17 @@ mod mmio;
 #[cfg(feature = "model")]
 mod model;
 pub(crate) mod pci;
+#[cfg(feature = "model")]
+mod served;
 mod sysfs;
 mod vfio;
 
 use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub use locator::Locator;
 pub(crate) use memory::{HUGE_PAGE, HostMemory};
@@ -62,6 +67,17 @@ pub(crate) trait Platform: Send + Sync {
     fn sleep(&self, time: Duration) {
         std::thread::sleep(time);
     }
+
+    /// Sleeps until an interrupt's handler makes `descriptor` readable, and says whether it is. It may return
+    /// early. Where time stands still for the handler, `handle_interrupts` does its work.
+    fn await_readable(
+        &self,
+        descriptor: BorrowedFd<'_>,
+        timeout: Duration,
+        _handle_interrupts: &dyn Fn(),
+    ) -> bool {
+        is_readable_within(descriptor, timeout)
+    }
 }
 
 impl dyn Platform + '_ {
@@ -83,6 +99,12 @@ impl dyn Platform + '_ {
             }
         }
     }
+}
+
+/// In real time. A signal ends the wait early.
+pub(crate) fn is_readable_within(descriptor: BorrowedFd<'_>, timeout: Duration) -> bool {
+    let timeout = PollTimeout::try_from(timeout.as_nanos().div_ceil(1_000_000)).unwrap_or(PollTimeout::MAX);
+    poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], timeout).is_ok_and(|ready| ready > 0)
 }
 
 /// What to assume of an IOMMU that does not say: 39 address bits, less x86's window for MSI writes.

@@ -1,13 +1,14 @@
 //! The card in software, in this process.
 
 use std::ops::RangeInclusive;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use mlx4_model::Card;
 
 use super::mmio::RemoteBar;
-use super::{Bar, EventFd, HostMemory, Platform, cautious_iova_ranges};
+use super::{Bar, EventFd, HostMemory, Platform, cautious_iova_ranges, is_readable_within};
 use crate::error::{Error, Result};
 
 const DOORBELL_BAR: u8 = 2;
@@ -94,6 +95,22 @@ impl Platform for Model {
 
     fn sleep(&self, time: Duration) {
         self.card.sleep(time);
+    }
+
+    fn await_readable(
+        &self,
+        descriptor: BorrowedFd<'_>,
+        timeout: Duration,
+        handle_interrupts: &dyn Fn(),
+    ) -> bool {
+        if !self.card.has_virtual_clock() {
+            return is_readable_within(descriptor, timeout);
+        }
+        let outcome = <dyn Platform>::wait(self, timeout, || {
+            handle_interrupts();
+            Ok(is_readable_within(descriptor, Duration::ZERO).then_some(()))
+        });
+        matches!(outcome, Ok(Some(())))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::setup::QueryPort;
-use super::smp::{Attribute, PKeys, PortAttribute};
+use super::smp::{Attribute, PortAttribute};
 use super::{Port, PortInfo, PortState, UNICAST_LIDS};
 use crate::error::{Result, check_range};
 
@@ -57,7 +57,7 @@ impl Port {
                  switch the fabric needs a subnet manager"
             )));
         }
-        match PKeys::get(&self.hca.firmware, self.number)?.keys[0].get() {
+        match self.pkey(0)? {
             DEFAULT_PKEY => self.query(),
             other => {
                 Err(self.problem(format!("has P_Key {other:#06x} first, so a manager has partitioned it")))
@@ -110,7 +110,7 @@ impl Port {
     }
 
     fn attribute(&self) -> Result<PortAttribute> {
-        PortAttribute::get(&self.hca.firmware, self.number)
+        PortAttribute::get(&self.hca.firmware, self.number, self.number)
     }
 
     fn require_infiniband(&self) -> Result<()> {

@@ -4,8 +4,9 @@ use std::fmt;
 
 use super::Port;
 use super::setup::QueryPort;
-use super::smp::{Attribute, NodeInfo, PortAttribute};
-use crate::error::{Error, Result};
+use super::smp::{Attribute, Guids, NodeInfo, PKeys, PortAttribute};
+use crate::error::{Error, Result, check_range};
+use crate::ids::Gid;
 
 /// The most payload in one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -157,6 +158,26 @@ impl PortAttribute {
 }
 
 impl Port {
+    /// The P_Key at `index` of the port's table.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`] beyond the table, or a failed command.
+    pub fn pkey(&self, index: u8) -> Result<u16> {
+        let index = check_range("a P_Key index", index, 0..=127)?;
+        Ok(PKeys::get(&self.hca.firmware, self.number, index / 32)?.keys[usize::from(index % 32)].get())
+    }
+
+    /// The GID at `index` of the port's table. The first is made from the port's own GUID.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`] beyond the table, or a failed command.
+    pub fn gid(&self, index: u8) -> Result<Gid> {
+        let (channel, index) = (&self.hca.firmware, check_range("a GID index", index, 0..=127)?);
+        let prefix = PortAttribute::get(channel, self.number, self.number)?.subnet_prefix.to_bytes();
+        let guid = Guids::get(channel, self.number, index / 8)?.guids[usize::from(index % 8)];
+        Ok(Gid(zerocopy::transmute!([prefix, guid])))
+    }
+
     /// Asks the card about the port.
     ///
     /// # Errors
@@ -184,7 +205,7 @@ impl Port {
         if !hardware.can_infiniband() {
             return Ok(ethernet);
         }
-        let port = PortAttribute::get(channel, self.number)?;
+        let port = PortAttribute::get(channel, self.number, self.number)?;
         Ok(PortInfo {
             link_layer: LinkLayer::InfiniBand,
             state: port.state(),
@@ -200,7 +221,7 @@ impl Port {
             lid: port.lid.get(),
             lmc: port.lmc & 7,
             manager_lid: port.manager_lid.get(),
-            guid: NodeInfo::get(channel, self.number)?.port_guid.get(),
+            guid: NodeInfo::get(channel, self.number, 0)?.port_guid.get(),
             subnet_prefix: port.subnet_prefix.get(),
             max_mtu: Mtu::from_code(port.max_mtu & 0xf),
             active_mtu: Mtu::from_code(port.mtu_and_manager_level >> 4),

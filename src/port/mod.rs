@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 pub use info::{LinkLayer, Mtu, PhysicalState, PortInfo, PortState};
-pub(crate) use setup::start;
+pub(crate) use setup::{configure, start};
 pub(crate) use smp::NodeInfo;
 
 use crate::cmd::Capabilities;

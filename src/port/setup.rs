@@ -46,14 +46,12 @@ layout! {
 const CHANGE_LANES: u32 = 1 << 21;
 const CHANGE_MTU: u32 = 1 << 22;
 
-/// Lets the link of an InfiniBand port train. An Ethernet-only port is left as it is.
-///
-/// QP0 and QP1 stay with the firmware, which then answers a subnet manager by itself.
-pub(crate) fn start(firmware: &Firmware, port: u8) -> Result<()> {
+/// Tells a port that it is InfiniBand, if it can be. An Ethernet-only port is left as it is.
+pub(crate) fn configure(firmware: &Firmware, port: u8) -> Result<bool> {
     if !QueryPort::query(firmware, port)?.can_infiniband() {
-        return Ok(());
+        return Ok(false);
     }
-    let capabilities = PortAttribute::get(firmware, port)?.capabilities;
+    let capabilities = PortAttribute::get(firmware, port, port)?.capabilities;
     // The port's buffers hold only so many lanes at this MTU. The way to learn how many is to be refused.
     for lanes in [8, 4, 2, 1] {
         let limits = CHANGE_MTU | CHANGE_LANES | u32::from(Mtu::Bytes4096.code()) << 12 | lanes << 4;
@@ -64,6 +62,11 @@ pub(crate) fn start(firmware: &Firmware, port: u8) -> Result<()> {
             Err(error) => return Err(error),
         }
     }
+    Ok(true)
+}
+
+/// Lets the port's link train. Something must be ready to answer a subnet manager.
+pub(crate) fn start(firmware: &Firmware, port: u8) -> Result<()> {
     firmware.run(Command::new(INIT_PORT, port.into()))?;
     firmware.on_shutdown(Stage::Ports, Command::new(CLOSE_PORT, port.into()));
     Ok(())

@@ -30,32 +30,31 @@ const WITHOUT_KEY_CHECKS: u8 = 3;
 /// 64 bytes that an SMP can carry.
 pub(crate) trait Attribute: Sized + FromBytes + IntoBytes + Immutable {
     const ID: u16;
-    /// Whether the packet's modifier names the port.
-    const PER_PORT: bool = true;
 
-    fn get(channel: &Channel, port: u8) -> Result<Self> {
+    /// `modifier` is a port, or a block of a table.
+    fn get(channel: &Channel, port: u8, modifier: u8) -> Result<Self> {
         let refused = || Error::Port {
             port,
             problem: format!("will not report management attribute {:#06x}", Self::ID),
         };
-        ask(channel, port, GET, &Self::new_zeroed())?.ok_or_else(refused)
+        ask(channel, port, modifier, GET, &Self::new_zeroed())?.ok_or_else(refused)
     }
 
     /// Whether the agent accepts.
     fn set(&self, channel: &Channel, port: u8) -> Result<bool> {
-        Ok(ask(channel, port, SET, self)?.is_some())
+        Ok(ask(channel, port, port, SET, self)?.is_some())
     }
 }
 
 /// `None` if the agent refuses.
-fn ask<A: Attribute>(channel: &Channel, port: u8, method: u8, value: &A) -> Result<Option<A>> {
+fn ask<A: Attribute>(channel: &Channel, port: u8, modifier: u8, method: u8, value: &A) -> Result<Option<A>> {
     let mut request = Smp {
         base_version: 1,
         class: LID_ROUTED,
         class_version: 1,
         method,
         attribute: A::ID.into(),
-        modifier: if A::PER_PORT { u32::from(port) } else { 0 }.into(),
+        modifier: u32::from(modifier).into(),
         ..Smp::new_zeroed()
     };
     request.data.copy_from_slice(value.as_bytes());
@@ -79,12 +78,11 @@ layout! {
 
 impl Attribute for NodeInfo {
     const ID: u16 = 0x0011;
-    const PER_PORT: bool = false;
 }
 
 impl NodeInfo {
     pub(crate) fn query(channel: &Channel) -> Result<Self> {
-        Self::get(channel, 1)
+        Self::get(channel, 1, 0)
     }
 }
 
@@ -122,7 +120,6 @@ impl Attribute for PortAttribute {
 }
 
 layout! {
-    /// The first block of the table.
     pub(super) struct PKeys[64] {
         0x00 => keys: [U16; 32],
     }
@@ -130,5 +127,14 @@ layout! {
 
 impl Attribute for PKeys {
     const ID: u16 = 0x0016;
-    const PER_PORT: bool = false;
+}
+
+layout! {
+    pub(super) struct Guids[64] {
+        0x00 => guids: [[u8; 8]; 8],
+    }
+}
+
+impl Attribute for Guids {
+    const ID: u16 = 0x0014;
 }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
+use super::GlobalRoute;
 use crate::ids::Qpn;
+use crate::mr::RemoteAccess;
 use crate::port::Mtu;
 
 /// The state of a queue pair. The card can move a QP to [`Error`](QpState::Error) at any moment.
@@ -21,7 +23,7 @@ pub enum QpState {
     Draining,
     /// It starts no send. Requests can be posted, and wait.
     Drained,
-    /// A send has failed, but it still receives. Reliable QPs never get here.
+    /// A send has failed, but it still receives. Reliable QPs never get here. Move it to ready-to-send.
     SendError,
     /// Every request completes as flushed. Do not leave a QP here: it slows the whole card.
     Error,
@@ -44,7 +46,7 @@ impl fmt::Display for QpState {
 
 /// A connection as one end sees it. Each change of state takes the parts that it needs.
 ///
-/// Only the peer has no default.
+/// Only the peer has no default. A UD QP uses only `port`, `pkey_index`, `qkey` and `send_psn`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the setter of the same name documents each field")]
@@ -62,6 +64,11 @@ pub struct QpAttributes {
     pub rnr_retries: u8,
     pub rnr_timer: u8,
     pub force_loopback: bool,
+    pub global_route: Option<GlobalRoute>,
+    pub remote_access: RemoteAccess,
+    pub reads_outstanding: u8,
+    pub reads_served: u8,
+    pub qkey: u32,
 }
 
 impl Default for QpAttributes {
@@ -80,6 +87,11 @@ impl Default for QpAttributes {
             rnr_retries: 7,
             rnr_timer: 12,
             force_loopback: false,
+            global_route: None,
+            remote_access: RemoteAccess::empty(),
+            reads_outstanding: 1,
+            reads_served: 1,
+            qkey: 0,
         }
     }
 }
@@ -120,6 +132,17 @@ impl QpAttributes {
         /// Sets whether packets turn back inside the card, whatever their LID. Linux never does this on a
         /// reliable QP, so a card may ignore it. The default is off.
         force_loopback: bool,
+        /// Sets the GRH that packets carry. The default is none.
+        global_route: GlobalRoute,
+        /// Sets what the peer may do to regions through this QP. The default is nothing.
+        remote_access: RemoteAccess,
+        /// Sets how many reads and atomics this end may have in flight: up to 128, rounded up to a power of two.
+        /// The default is 1.
+        reads_outstanding: u8,
+        /// Sets how many of the peer's this end may be serving: up to 16, rounded up likewise. The default is 1.
+        reads_served: u8,
+        /// Sets the key that a datagram needs to be received. The default is 0.
+        qkey: u32,
     }
 }
 

@@ -1,23 +1,27 @@
-//! The QP context, and which of its parts each change of state carries.
+//! The QP context.
 
-use zerocopy::FromZeros;
-use zerocopy::big_endian::{U16, U32};
+use zerocopy::big_endian::{U16, U32, U64};
 
-use super::{QpAttributes, QpState, QpStatus};
-use crate::cmd::{Capabilities, Features};
-use crate::error::{Error, Result, check_range};
-use crate::icm::Translation;
-use crate::ids::{MASK_24, Qpn};
-use crate::port::{Mtu, UNICAST_LIDS, check_port};
+use super::address::WITH_GRH;
+use super::{GlobalRoute, QpAttributes, QpState, QpStatus, Role};
+use crate::dma::Record;
+use crate::icm::{Mtt, Translation};
+use crate::ids::{Gid, MASK_24, Qpn};
+use crate::mr::RemoteAccess;
+use crate::port::Mtu;
 
 layout! {
     pub(super) struct Path[0x2c] {
         0x00 => flags: u8,
         0x03 => pkey_index: u8,
         0x04 => counter: u8,
+        0x05 => grh: u8,
         0x06 => remote_lid: U16,
         /// Bits 7:3.
         0x08 => ack_timeout: u8,
+        0x09 => source_gid_index: u8,
+        0x0b => hop_limit: u8,
+        0x10 => remote_gid: [u8; 16],
         /// The port in bit 6, and the service level in bits 5:2.
         0x20 => schedule_queue: u8,
     }
@@ -37,15 +41,19 @@ layout! {
         0x10 => local_qpn: U32,
         0x14 => remote_qpn: U32,
         0x18 => path: Path,
-        /// Acknowledgement frequency in bits 31:28, retries in 18:16, RNR retries in 15:13.
+        /// Acknowledgement frequency in bits 31:28, log2 of the reads in 23:21, retries in 18:16, RNR retries in 15:13.
         0x70 => requester: U32,
         0x78 => send_psn: U32,
         0x7c => send_cqn: U32,
+        0x80 => entropy: U16,
+        /// Log2 of the reads in bits 23:21, and the peer's rights in 15:13.
         0x90 => responder: U32,
         /// The RNR timer in bits 28:24, above the PSN.
         0x94 => rnr_and_receive_psn: U32,
         0x98 => xrc_domain: U32,
         0x9c => receive_cqn: U32,
+        0xa0 => record: U64,
+        0xa8 => qkey: U32,
         0xac => srq: U32,
         0xc8 => translation: Translation,
     }
@@ -60,47 +68,40 @@ layout! {
     }
 }
 
-const OPTIONAL_REMOTE_RIGHTS: u32 = 0b111 << 1;
-const OPTIONAL_PKEY_INDEX: u32 = 1 << 4;
-const OPTIONAL_RNR_TIMER: u32 = 1 << 6;
-const OPTIONAL_PATH: u32 = 1 << 7;
-const OPTIONAL_REQUESTER_READS: u32 = 1 << 8;
-const OPTIONAL_RESPONDER_READS: u32 = 1 << 9;
-const OPTIONAL_RETRIES: u32 = 1 << 12;
-const OPTIONAL_RNR_RETRIES: u32 = 1 << 13;
-const OPTIONAL_ACK_TIMEOUT: u32 = 1 << 14;
-const OPTIONAL_SCHEDULE_QUEUE: u32 = 1 << 16;
-const OPTIONAL_COUNTER: u32 = 1 << 20;
-
 /// In the card's numbering.
-const STATES: [QpState; 8] = {
+pub(super) const STATES: [QpState; 8] = {
     use QpState::*;
     [Reset, Init, ReadyToReceive, ReadyToSend, SendError, Drained, Error, Draining]
 };
-const MIGRATED: u32 = 3 << 11;
-const ACK_REQUEST_FREQUENCY: u32 = 8 << 28;
-/// Linux subtracts 4 from a stride of zero when there is no receive ring, so cards are known to take this.
-const NO_RECEIVE_RING: u8 = 0xfc;
-const SRQ_VALID: u32 = 1 << 24;
-/// Credits are counted per QP, which means nothing with an SRQ.
-const RESPONDER_IGNORES_CREDITS: u32 = 1 << 4;
-const FORCE_LOOPBACK: u8 = 0x80;
-const DEFAULT_SCHEDULE_QUEUE: u8 = 0x83;
-const NO_COUNTER: u8 = 0xff;
+pub(super) const FORCE_LOOPBACK: u8 = 0x80;
+pub(super) const READS_SHIFT: u32 = 21;
+pub(super) const RIGHTS: [(RemoteAccess, u32); 3] =
+    [(RemoteAccess::READ, 1 << 15), (RemoteAccess::WRITE, 1 << 14), (RemoteAccess::ATOMIC, 1 << 13)];
 
-/// What a kind of QP is to the card.
 #[derive(Clone, Copy)]
-pub(crate) struct Role {
-    pub(crate) service_type: u8,
-    /// Added to the QP's number. Only the low bits choose the context, and the card echoes the rest.
-    pub(crate) number_tag: u32,
-    /// It sends requests.
-    pub(crate) requester: bool,
-    /// It serves them.
-    pub(crate) responder: bool,
+pub(super) struct RingShape {
+    pub(super) slots: u32,
+    pub(super) stride: usize,
 }
 
-/// What a QP has from its creation on.
+impl RingShape {
+    pub(super) fn bytes(self) -> usize {
+        self.slots as usize * self.stride
+    }
+
+    pub(super) fn code(self) -> u8 {
+        (self.slots.ilog2() << 3 | (self.stride / 16).ilog2()) as u8
+    }
+}
+
+/// A QP's memory.
+pub(crate) struct Rings {
+    pub(super) mtt: Mtt,
+    pub(super) send: RingShape,
+    pub(super) receive: Option<(RingShape, Record)>,
+}
+
+/// What every command repeats of a QP.
 pub(super) struct Fixed {
     pub(super) role: Role,
     pub(super) qpn: Qpn,
@@ -110,126 +111,14 @@ pub(super) struct Fixed {
     pub(super) receive_cqn: u32,
     pub(super) srqn: Option<u32>,
     pub(super) xrc_domain: u32,
-    pub(super) send_slots: u32,
-    pub(super) send_stride: usize,
+    pub(super) send_ring: RingShape,
+    /// With the bus address of its doorbell record.
+    pub(super) receive_ring: Option<(RingShape, u64)>,
+    pub(super) fast_registration: bool,
+    pub(super) is_qp0: bool,
+    /// Since the change to ready-to-receive.
+    pub(super) remote_qpn: Option<Qpn>,
     pub(super) translation: Translation,
-}
-
-/// Fills one command's mailbox as Linux's `__mlx4_ib_modify_qp` would.
-pub(super) struct Builder<'a> {
-    fixed: &'a Fixed,
-    caps: &'a Capabilities,
-    attributes: &'a QpAttributes,
-    optional: u32,
-    context: QpContext,
-}
-
-impl<'a> Builder<'a> {
-    pub(super) fn new(
-        fixed: &'a Fixed,
-        caps: &'a Capabilities,
-        attributes: &'a QpAttributes,
-        to: QpState,
-    ) -> Self {
-        let state = STATES.iter().position(|&state| state == to).unwrap_or_default() as u32;
-        let context = QpContext {
-            flags: (state << 28 | u32::from(fixed.role.service_type) << 16 | MIGRATED).into(),
-            pd: fixed.pd.into(),
-            receive_ring: NO_RECEIVE_RING,
-            send_ring: (fixed.send_slots.ilog2() << 3 | (fixed.send_stride / 16).ilog2()) as u8,
-            uar: fixed.uar.into(),
-            local_qpn: fixed.qpn.get().into(),
-            requester: ACK_REQUEST_FREQUENCY.into(),
-            send_cqn: fixed.send_cqn.into(),
-            responder: fixed.srqn.map_or(0, |_| RESPONDER_IGNORES_CREDITS).into(),
-            receive_cqn: fixed.receive_cqn.into(),
-            srq: fixed.srqn.map_or(0, |srqn| SRQ_VALID | srqn).into(),
-            ..QpContext::new_zeroed()
-        };
-        Self { fixed, caps, attributes, optional: 0, context }
-    }
-
-    pub(super) fn finish(self) -> Mailbox {
-        Mailbox { optional: self.optional.into(), context: self.context, ..Mailbox::new_zeroed() }
-    }
-
-    /// What the card reads only when it first gets the QP.
-    pub(super) fn queues(mut self) -> Self {
-        self.context.xrc_domain = self.fixed.xrc_domain.into();
-        self.context.translation = self.fixed.translation;
-        self
-    }
-
-    /// The port is not here: it reaches the card with the path.
-    pub(super) fn partition(mut self) -> Result<Self> {
-        check_port(self.attributes.port, self.caps)?;
-        self.context.path.pkey_index = check_range("a P_Key index", self.attributes.pkey_index, 0..=127)?;
-        self.optional |= OPTIONAL_PKEY_INDEX | OPTIONAL_REMOTE_RIGHTS;
-        Ok(self)
-    }
-
-    fn required<T>(&self, name: &str, value: Option<T>) -> Result<T> {
-        value.ok_or_else(|| {
-            Error::Invalid(format!("QP {} needs the attribute {name} to reach a peer", self.fixed.qpn))
-        })
-    }
-
-    pub(super) fn path(mut self) -> Result<Self> {
-        let QpAttributes { remote_lid, port, service_level, force_loopback, .. } = *self.attributes;
-        let remote_lid = check_range("a peer's LID", self.required("remote_lid", remote_lid)?, UNICAST_LIDS)?;
-        let (port, level) =
-            (check_port(port, self.caps)?, check_range("a service level", service_level, 0..=15)?);
-        let path = &mut self.context.path;
-        path.flags = if force_loopback { FORCE_LOOPBACK } else { 0 };
-        path.remote_lid = remote_lid.into();
-        path.schedule_queue = DEFAULT_SCHEDULE_QUEUE | (port - 1) << 6 | level << 2;
-        self.optional |= OPTIONAL_PATH | OPTIONAL_SCHEDULE_QUEUE;
-        Ok(self)
-    }
-
-    pub(super) fn peer(mut self) -> Result<Self> {
-        let QpAttributes { remote_qpn, mtu, receive_psn, port, .. } = *self.attributes;
-        self.context.remote_qpn = self.required("remote_qpn", remote_qpn)?.get().into();
-        self.context.mtu_and_message = mtu.code() << 5 | self.caps.max_message_bytes.ilog2() as u8;
-        self.context.rnr_and_receive_psn |= U32::new(check_range("a PSN", receive_psn, 0..=MASK_24)?);
-        self.context.path.counter = NO_COUNTER;
-        if self.caps.features.contains(Features::COUNTERS) && self.caps.counters > self.caps.ports.into() {
-            self.context.path.counter = check_port(port, self.caps)? - 1;
-            self.optional |= OPTIONAL_COUNTER;
-        }
-        if self.fixed.role.responder {
-            self.optional |= OPTIONAL_RESPONDER_READS | OPTIONAL_REMOTE_RIGHTS;
-        }
-        Ok(self)
-    }
-
-    pub(super) fn rnr_timer(mut self) -> Result<Self> {
-        if self.fixed.role.responder {
-            let timer = check_range("an RNR timer", self.attributes.rnr_timer, 0..=31)?;
-            self.context.rnr_and_receive_psn |= U32::new(u32::from(timer) << 24);
-            self.optional |= OPTIONAL_RNR_TIMER;
-        }
-        Ok(self)
-    }
-
-    pub(super) fn retransmission(mut self) -> Result<Self> {
-        let QpAttributes { ack_timeout, retries, rnr_retries, .. } = *self.attributes;
-        self.context.path.ack_timeout = check_range("an acknowledgement timeout", ack_timeout, 0..=31)? << 3;
-        self.optional |= OPTIONAL_ACK_TIMEOUT;
-        if self.fixed.role.requester {
-            let count = |what, value: u8| check_range(what, value, 0..=7).map(u32::from);
-            let counts =
-                count("a retry count", retries)? << 16 | count("an RNR retry count", rnr_retries)? << 13;
-            self.context.requester |= U32::new(counts);
-            self.optional |= OPTIONAL_RETRIES | OPTIONAL_RNR_RETRIES | OPTIONAL_REQUESTER_READS;
-        }
-        Ok(self)
-    }
-
-    pub(super) fn send_psn(mut self) -> Result<Self> {
-        self.context.send_psn = check_range("a PSN", self.attributes.send_psn, 0..=MASK_24)?.into();
-        Ok(self)
-    }
 }
 
 impl Mailbox {
@@ -243,7 +132,7 @@ impl Mailbox {
         let attributes = QpAttributes {
             remote_lid: connected.then_some(path.remote_lid.get()),
             remote_qpn: connected.then_some(Qpn::from_word(context.remote_qpn.get())),
-            port: if connected { (path.schedule_queue >> 6 & 1) + 1 } else { port_in_init },
+            port: if state != QpState::Init { (path.schedule_queue >> 6 & 1) + 1 } else { port_in_init },
             pkey_index: path.pkey_index & 0x7f,
             mtu: Mtu::from_code(context.mtu_and_message >> 5),
             service_level: path.schedule_queue >> 2 & 0xf,
@@ -254,6 +143,19 @@ impl Mailbox {
             rnr_retries: (requester >> 13 & 7) as u8,
             rnr_timer: (receive >> 24 & 0x1f) as u8,
             force_loopback: path.flags & FORCE_LOOPBACK != 0,
+            global_route: (path.grh & WITH_GRH != 0).then_some(GlobalRoute {
+                gid: Gid(path.remote_gid),
+                source_index: path.source_gid_index & 0x7f,
+                hop_limit: path.hop_limit,
+            }),
+            remote_access: RIGHTS
+                .iter()
+                .filter(|(_, bit)| context.responder.get() & bit != 0)
+                .map(|&(right, _)| right)
+                .collect(),
+            reads_outstanding: 1 << (requester >> READS_SHIFT & 7),
+            reads_served: 1 << (context.responder.get() >> READS_SHIFT & 7),
+            qkey: context.qkey.get(),
         };
         QpStatus { state, attributes }
     }

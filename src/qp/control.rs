@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-pub(crate) use super::context::Role;
-use super::context::{Builder, Fixed, Mailbox};
-use super::{QpAttributes, QpState, QpStatus};
+use super::context::{Fixed, Mailbox, Rings};
+use super::transition::Builder;
+use super::{QpAttributes, QpState, QpStatus, Role};
 use crate::cmd::Command;
 use crate::cmd::opcode::*;
 use crate::error::{Error, Result};
 use crate::hca::{Object, Parent};
-use crate::icm::{Kind, Mtt};
-use crate::ids::Qpn;
-use crate::ledger::{CqHandle, Membership, Queue, Route};
+use crate::icm::{Kind, Number};
+use crate::ids::{Gid, Qpn};
+use crate::ledger::{CqHandle, Membership, Queue, Receiver, Route, Supply};
 use crate::mr::ProtectionDomain;
 use crate::srq::SrqHandle;
 
@@ -27,20 +27,23 @@ pub(crate) struct Control {
     state: QpState,
     port: u8,
     pub(super) sends: Option<Membership>,
-    receives: Option<Membership>,
+    pub(super) receives: Option<Membership>,
+    groups: Vec<Gid>,
 }
 
 impl Control {
-    /// A QP in the reset state, whose send ring `mtt` describes, and which receives nothing of its own.
+    /// A QP in the reset state, with the next free number unless it is given one.
     pub(crate) fn new(
         pd: &ProtectionDomain,
         cq: &CqHandle,
         role: Role,
-        ring: (Mtt, u32, usize),
+        number: Option<Number>,
+        rings: Rings,
     ) -> Result<Self> {
         let hca = pd.hca();
-        let (mtt, send_slots, send_stride) = ring;
-        let mut object = Object::new(hca, hca.backed_number(&hca.pools.qps, Kind::Qp)?);
+        let number = number.map_or_else(|| hca.pools.qps.allocate(), Ok)?;
+        hca.icm.back(&hca.firmware, Kind::Qp, number.get()..number.get() + 1)?;
+        let mut object = Object::new(hca, number);
         let cqn = object.depend_on(&cq.0)?;
         let fixed = Fixed {
             role,
@@ -51,12 +54,23 @@ impl Control {
             receive_cqn: cqn,
             srqn: None,
             xrc_domain: 0,
-            send_slots,
-            send_stride,
-            translation: mtt.translation(),
+            send_ring: rings.send,
+            receive_ring: rings.receive.as_ref().map(|(shape, record)| (*shape, record.iova())),
+            translation: rings.mtt.translation(),
+            fast_registration: false,
+            is_qp0: object.number() < hca.icm.layout.special_qps + 2,
+            remote_qpn: None,
         };
-        object.hold(mtt);
-        Ok(Self { object, fixed, state: QpState::Reset, port: 1, sends: None, receives: None })
+        object.hold(rings);
+        Ok(Self {
+            object,
+            fixed,
+            state: QpState::Reset,
+            port: 1,
+            sends: None,
+            receives: None,
+            groups: Vec::new(),
+        })
     }
 
     pub(super) fn receive_from(&mut self, srq: &SrqHandle) -> Result<()> {
@@ -69,16 +83,64 @@ impl Control {
         let cq = &srq.0.membership.cq;
         self.fixed.srqn = Some(self.object.depend_on(&srq.0)?);
         self.fixed.receive_cqn = cq.0.object().number();
+        let receiver =
+            Receiver { supply: Supply::Srq(srq.number()), takes_datagrams: self.role().is_datagram() };
         // The SRQ has claimed the room already.
-        self.receives = Some(cq.join(Queue::Receiver(self.fixed.qpn), Route::PlainSrq(srq.number()), 0)?);
+        self.receives = Some(cq.join(Queue::SrqUser(self.fixed.qpn), Route::Receiver(receiver), 0)?);
         Ok(())
+    }
+
+    pub(super) fn receive_on(&mut self, cq: &CqHandle, route: Route, depth: u32) -> Result<()> {
+        self.fixed.receive_cqn = self.object.depend_on(&cq.0)?;
+        self.receives = Some(cq.join(Queue::Receiver(self.fixed.qpn), route, depth.into())?);
+        Ok(())
+    }
+
+    /// Gives a place for what such requests hold, which lasts for as long as the card has the QP.
+    pub(super) fn allow_fast_registration<T: Default + Send + Sync + 'static>(&mut self) -> Arc<T> {
+        let place = Arc::<T>::default();
+        self.fixed.fast_registration = true;
+        self.object.hold(place.clone());
+        place
+    }
+
+    pub(super) fn attach(&mut self, group: Gid) -> Result<()> {
+        if group.0[0] != 0xff {
+            return Err(Error::Invalid(format!("{group} is not a multicast GID")));
+        } else if self.state == QpState::Reset {
+            return Err(Error::Invalid(format!(
+                "QP {} must leave the reset state to join a group",
+                self.qpn()
+            )));
+        } else if !self.groups.contains(&group) {
+            self.object.hca.multicast.attach(&self.object.hca.firmware, group, self.qpn())?;
+            self.groups.push(group);
+        }
+        Ok(())
+    }
+
+    pub(super) fn detach(&mut self, group: Gid) -> Result<()> {
+        if !self.groups.contains(&group) {
+            return Err(Error::Invalid(format!("QP {} is not attached to {group}", self.qpn())));
+        }
+        self.object.hca.multicast.detach(&self.object.hca.firmware, group, self.qpn())?;
+        self.groups.retain(|&other| other != group);
+        Ok(())
+    }
+
+    pub(super) fn object(&self) -> &Object {
+        &self.object
+    }
+
+    pub(super) fn role(&self) -> Role {
+        self.fixed.role
     }
 
     pub(crate) fn serve_xrc_domain(&mut self, domain: &Arc<Object>) -> Result<()> {
         self.object.depend_on(domain).map(|number| self.fixed.xrc_domain = number)
     }
 
-    pub(super) fn qpn(&self) -> Qpn {
+    pub(crate) fn qpn(&self) -> Qpn {
         self.fixed.qpn
     }
 
@@ -90,14 +152,15 @@ impl Control {
         use QpState::{Drained, Init, ReadyToReceive, ReadyToSend, Reset};
         let qpn = self.fixed.qpn;
         let command = |opcode| Command::new(opcode, qpn.get());
-        let mailbox = Builder::new(&self.fixed, &self.object.hca.caps, attributes, to);
+        let mailbox = Builder::new(&self.fixed, &self.object.hca, attributes, to);
         let (command, mailbox) = match (self.state, to) {
             // The firmware refuses to reset a QP that it does not have; then this does nothing.
             (_, Reset) => return self.object.take_back().map(|()| self.state = Reset),
-            (Reset, Init) => (command(RST2INIT_QP), mailbox.queues().partition()?),
-            (Init, Init) => (command(INIT2INIT_QP), mailbox.partition()?),
-            (Init, ReadyToReceive) => (command(INIT2RTR_QP), mailbox.path()?.peer()?.rnr_timer()?),
-            (ReadyToReceive, ReadyToSend) => (command(RTR2RTS_QP), mailbox.retransmission()?.send_psn()?),
+            (Reset, Init) => (command(RST2INIT_QP), mailbox.queues().partition()?.rights(false)),
+            (Init, Init) => (command(INIT2INIT_QP), mailbox.partition()?.rights(false)),
+            (Init, ReadyToReceive) => (command(INIT2RTR_QP), mailbox.path()?.peer()?.counter()?.rnr_timer()?),
+            (ReadyToReceive, ReadyToSend) => (command(RTR2RTS_QP), mailbox.retransmission()?.first_packet()?),
+            (ReadyToSend, ReadyToSend) if self.has_send_error()? => (command(SQERR2RTS_QP), mailbox),
             (ReadyToSend, ReadyToSend) => (command(RTS2RTS_QP), mailbox.rnr_timer()?),
             (ReadyToSend, Drained) => (Command::new(RTS2SQD_QP, qpn.get() | REPORT_DRAINED), mailbox),
             (Drained, Drained) => {
@@ -120,11 +183,19 @@ impl Control {
         if to == Init {
             self.port = attributes.port;
         }
+        if to == ReadyToReceive {
+            self.fixed.remote_qpn = attributes.remote_qpn;
+        }
         self.state = to;
         Ok(())
     }
 
-    fn query(&self) -> Result<QpStatus> {
+    /// The card moves an unreliable QP there by itself.
+    fn has_send_error(&self) -> Result<bool> {
+        Ok(!self.role().is_reliable() && self.query()?.state == QpState::SendError)
+    }
+
+    pub(super) fn query(&self) -> Result<QpStatus> {
         if self.state == QpState::Reset {
             return Ok(QpStatus { state: QpState::Reset, attributes: QpAttributes::default() });
         }
@@ -135,88 +206,10 @@ impl Control {
 
 impl Drop for Control {
     fn drop(&mut self) {
+        for group in self.groups.clone() {
+            self.detach(group).unwrap_or_else(|error| log::error!("{error}"));
+        }
         let number = self.object.close().map(Arc::new);
         self.sends.iter().chain(&self.receives).for_each(|membership| membership.leave(number.clone()));
-    }
-}
-
-/// What [`QueuePair`] is built on. Being private, it also keeps other crates from implementing that.
-pub(crate) trait Controlled {
-    fn control(&self) -> &Control;
-    fn change(&mut self, to: QpState, attributes: &QpAttributes) -> Result<()>;
-}
-
-/// What every kind of queue pair can do.
-///
-/// Dropping a QP discards the completions of its sends that have not been polled. Its receives belong to
-/// their SRQs, and are still delivered.
-#[expect(private_bounds, reason = "the trait is sealed")]
-pub trait QueuePair: Controlled {
-    /// The number that the peer connects to.
-    fn number(&self) -> Qpn {
-        self.control().qpn()
-    }
-
-    /// Takes a QP from the reset state to ready-to-send.
-    ///
-    /// # Errors
-    /// As for [`QueuePair::modify`]. A QP that was in the reset state is then put back there.
-    fn connect(&mut self, attributes: &QpAttributes) -> Result<()> {
-        let was_reset = self.control().state() == QpState::Reset;
-        let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
-        let outcome = states.into_iter().try_for_each(|state| self.modify(state, attributes));
-        if let (Err(_), true) = (&outcome, was_reset) {
-            self.reset().unwrap_or_else(|error| log::error!("{error}"));
-        }
-        outcome
-    }
-
-    /// Makes one change of state.
-    ///
-    /// | From | To | Attributes used |
-    /// |---|---|---|
-    /// | `Reset`, `Init` | `Init` | `pkey_index` |
-    /// | `Init` | `ReadyToReceive` | the peer, the path, `mtu`, `receive_psn`, `rnr_timer` |
-    /// | `ReadyToReceive` | `ReadyToSend` | `send_psn`, `ack_timeout`, both retry counts |
-    /// | `ReadyToSend` | `ReadyToSend` | `rnr_timer` |
-    /// | `ReadyToSend` | `Drained` | none |
-    /// | `Drained` | `Drained` | `pkey_index`, the path, the timers and retry counts |
-    /// | `Drained` | `ReadyToSend` | none |
-    /// | any but `Reset` | `Error` | none |
-    /// | any | `Reset` | none |
-    ///
-    /// The path is `port`, `remote_lid`, `service_level` and `force_loopback`.
-    ///
-    /// # Errors
-    /// [`Invalid`](Error::Invalid) for any other change or a missing attribute,
-    /// [`OutOfRange`](Error::OutOfRange) for a bad one, and [`Command`](Error::Command) if the card refuses,
-    /// as it does once it has moved the QP to the error state. The QP is then unchanged.
-    fn modify(&mut self, to: QpState, attributes: &QpAttributes) -> Result<()> {
-        self.change(to, attributes)
-    }
-
-    /// Moves to the error state, so that every outstanding send completes.
-    ///
-    /// # Errors
-    /// As for [`QueuePair::modify`].
-    fn flush(&mut self) -> Result<()> {
-        self.modify(QpState::Error, &QpAttributes::default())
-    }
-
-    /// Moves to the reset state, from which the QP can connect again. Sends that have not been polled are
-    /// forgotten, but count against the queue's depth until its CQ is next polled.
-    ///
-    /// # Errors
-    /// If the command fails.
-    fn reset(&mut self) -> Result<()> {
-        self.modify(QpState::Reset, &QpAttributes::default())
-    }
-
-    /// Asks the card about the QP.
-    ///
-    /// # Errors
-    /// If the command fails.
-    fn query(&self) -> Result<QpStatus> {
-        self.control().query()
     }
 }

@@ -1,19 +1,29 @@
-//! Queue pairs (QPs): their contexts, their changes of state, and their send queues.
+//! Queue pairs (QPs): their contexts, their changes of state, and their work queues.
 
+mod address;
 mod attributes;
 mod context;
 mod control;
-mod rc;
+mod kinds;
+pub(crate) mod opcode;
+mod queue_pair;
+mod queues;
+mod receive_queue;
 mod request;
+mod role;
 mod send_queue;
-mod sender;
+mod transition;
 mod wqe;
 
+pub use address::{AddressHandle, DatagramAddress, GlobalRoute, Grh};
 pub use attributes::{QpAttributes, QpState, QpStatus};
-pub use control::QueuePair;
-pub(crate) use control::{Control, Controlled, Role};
-pub use rc::{RcBatch, RcQp};
+pub(crate) use control::Control;
+pub use kinds::{RcBatch, RcQp, UcBatch, UcQp, UdBatch, UdQp};
+pub(crate) use queue_pair::Controlled;
+pub use queue_pair::QueuePair;
+pub(crate) use queues::{Batch, Plan, Queues, idle_rings};
+pub use receive_queue::Receives;
 pub use request::SendRequest;
+pub(crate) use role::{Role, Service};
 pub use send_queue::SendQueueConfig;
-pub(crate) use sender::{Batch, Sender};
-pub(crate) use wqe::idle_ring;
+pub(crate) use wqe::Transport;

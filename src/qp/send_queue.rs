@@ -2,18 +2,23 @@
 
 use std::sync::Arc;
 
-use super::SendRequest;
+use super::context::RingShape;
 use super::request::Payload;
 use super::wqe::{self, BLOCK};
+use super::{Role, SendRequest, Transport};
 use crate::cmd::Capabilities;
 use crate::dma::{DmaBuf, WorkRing, barrier};
 use crate::error::{PostError, Result, check_range};
 use crate::ids::Qpn;
-use crate::ledger::SendLedger;
+use crate::ledger::OrderedLedger;
+use crate::mr::Segment;
 use crate::platform::Doorbell;
 
 /// How far the card may read ahead of the last posted WQE.
 const PREFETCH_BYTES: usize = 2048;
+
+/// The WQE of a read may take only 512 bytes.
+const MAX_READ_BUFFERS: u32 = 30;
 
 /// Slots that stay unused and stamped, so that the card never prefetches a WQE of the lap before.
 const fn headroom(stride: usize) -> u32 {
@@ -26,20 +31,23 @@ pub struct SendQueueConfig {
     depth: u32,
     max_buffers: u32,
     max_inline: u32,
+    pub(super) fast_registration: bool,
 }
 
 impl SendQueueConfig {
     /// A queue that holds up to `depth` requests. It takes as many entries of its CQ, since a failure
     /// completes them all, signaled or not.
     pub fn new(depth: u32) -> Self {
-        Self { depth, max_buffers: 1, max_inline: 0 }
+        Self { depth, max_buffers: 1, max_inline: 0, fast_registration: false }
     }
 
     setters! {
-        /// Sets how many buffers one send may gather, at least. The default is 1.
+        /// Sets how many buffers one request may have, at least. The default is 1.
         max_buffers: u32,
-        /// Sets how many bytes one send may carry inline, at least. Every queue takes 28.
+        /// Sets how many bytes one request may carry inline, at least. Every queue takes 28.
         max_inline: u32,
+        /// Sets whether an RC QP may [register](crate::RcQp::register) fast regions. The default is no.
+        fast_registration: bool,
     }
 }
 
@@ -47,19 +55,20 @@ impl SendQueueConfig {
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     pub(super) depth: u32,
-    pub(super) slots: u32,
-    pub(super) stride: usize,
+    pub(super) ring: RingShape,
     max_buffers: u32,
     max_inline: u32,
 }
 
 impl Shape {
-    pub(super) fn new(config: SendQueueConfig, caps: &Capabilities) -> Result<Self> {
+    pub(super) fn new(config: SendQueueConfig, role: Role, caps: &Capabilities) -> Result<Self> {
         /// What the size field of a WQE can express.
         const LARGEST_WQE: usize = 63 * 16;
         let largest = caps.max_send_wqe_bytes.min(LARGEST_WQE);
-        let buffers = |bytes: usize| caps.max_buffers.min(wqe::max_buffers(bytes.min(largest)) as u32);
-        let inline = |bytes: usize| wqe::max_inline(bytes.min(largest)) as u32;
+        let overhead = if role.is_datagram() { wqe::DATAGRAM_OVERHEAD } else { wqe::CONNECTED_OVERHEAD };
+        let data = |bytes: usize| bytes.min(largest).saturating_sub(overhead);
+        let buffers = |bytes: usize| caps.max_buffers.min((data(bytes) / Segment::BYTES) as u32);
+        let inline = |bytes: usize| wqe::max_inline(data(bytes)) as u32;
         let depth = check_range("a send queue's depth", config.depth, 1..=caps.max_send_depth)?;
         check_range("the buffers in one send", config.max_buffers, 1..=buffers(largest))?;
         check_range("the inline bytes in one send", config.max_inline, 0..=inline(largest))?;
@@ -69,79 +78,84 @@ impl Shape {
             stride *= 2;
         }
         let slots = (depth + headroom(stride)).next_power_of_two();
-        Ok(Self { depth, slots, stride, max_buffers: buffers(stride), max_inline: inline(stride) })
+        Ok(Self {
+            depth,
+            ring: RingShape { slots, stride },
+            max_buffers: buffers(stride),
+            max_inline: inline(stride),
+        })
     }
 }
 
 pub(super) struct SendQueue {
     ring: WorkRing<BLOCK>,
-    pub(super) ledger: Arc<SendLedger>,
+    pub(super) ledger: Arc<OrderedLedger>,
     /// How many requests have been posted since the last reset.
-    head: u32,
+    pub(super) head: u32,
     /// Posting needs no look at the ledger until `head` gets here.
     limit: u32,
     headroom: u32,
     /// Whether the QP's state lets it take requests.
-    open: bool,
+    pub(super) is_open: bool,
     shape: Shape,
     doorbell: Doorbell,
     doorbell_value: u32,
 }
 
 impl SendQueue {
-    pub(super) fn new(memory: Arc<DmaBuf>, shape: Shape, doorbell: Doorbell, qpn: Qpn) -> Self {
-        let mut ring = WorkRing::new(memory, 0, shape.slots, shape.stride);
+    pub(super) fn new(
+        memory: Arc<DmaBuf>,
+        offset: usize,
+        shape: Shape,
+        doorbell: Doorbell,
+        qpn: Qpn,
+    ) -> Self {
+        let mut ring = WorkRing::new(memory, offset, shape.ring.slots, shape.ring.stride);
         wqe::invalidate(&mut ring);
-        let ledger = Arc::new(SendLedger::new(shape.slots, 0));
-        let (headroom, doorbell_value) = (headroom(shape.stride), qpn.get() << 8);
-        Self { ring, ledger, head: 0, limit: 0, headroom, open: false, shape, doorbell, doorbell_value }
-    }
-
-    pub(super) fn open(&mut self) {
-        self.open = true;
+        let ledger = Arc::new(OrderedLedger::new(shape.ring.slots, 0));
+        let (headroom, doorbell_value) = (headroom(shape.ring.stride), qpn.get() << 8);
+        Self { ring, ledger, head: 0, limit: 0, headroom, is_open: false, shape, doorbell, doorbell_value }
     }
 
     /// Starts afresh, with a new ledger. The card must have let go of the QP.
     pub(super) fn restart(&mut self) {
         wqe::invalidate(&mut self.ring);
-        self.ledger = Arc::new(SendLedger::new(self.shape.slots, self.ledger.outstanding()));
-        (self.head, self.limit, self.open) = (0, 0, false);
-    }
-
-    #[cold]
-    fn find_room(&mut self) -> Result<(), PostError> {
-        match self.shape.depth.saturating_sub(self.ledger.outstanding()) {
-            _ if !self.open => Err(PostError::NotConnected),
-            0 => Err(PostError::QueueFull),
-            room => {
-                self.limit = self.head.wrapping_add(room);
-                Ok(())
-            }
-        }
+        self.ledger = Arc::new(OrderedLedger::new(self.shape.ring.slots, self.ledger.outstanding()));
+        (self.head, self.limit, self.is_open) = (0, 0, false);
     }
 
     #[inline(always)]
     pub(super) fn append(
         &mut self,
         request: &SendRequest<'_>,
-        transport_flags: u32,
+        transport: &Transport<'_>,
     ) -> Result<(), PostError> {
         let Shape { max_buffers, max_inline, .. } = self.shape;
+        let max_read_buffers = max_buffers.min(MAX_READ_BUFFERS);
         match request.payload {
+            _ if !transport.can_carry(request.opcode) => return Err(PostError::Unsupported),
+            Payload::Atomic { old, .. } if old.len() != size_of::<u64>() => {
+                return Err(PostError::AtomicLength);
+            }
+            Payload::Scatter(buffers) if buffers.len() > max_read_buffers as usize => {
+                return Err(PostError::TooManyBuffers { limit: max_read_buffers });
+            }
             Payload::Gather(buffers) if buffers.len() > 1 && buffers.len() > max_buffers as usize => {
                 return Err(PostError::TooManyBuffers { limit: max_buffers });
             }
             Payload::Inline(bytes) if bytes.len() > max_inline as usize => {
                 return Err(PostError::InlineTooLong { limit: max_inline });
             }
-            _ if self.head == self.limit => self.find_room()?,
+            _ if self.head == self.limit => {
+                self.limit = self.ledger.find_room(self.shape.depth, self.is_open)?
+            }
             _ => {}
         }
         let (index, mut slots) = (self.head, self.ring.slots());
         self.head = index.wrapping_add(1);
         self.ledger.post(index, request.token);
         let second_lap = index & slots.count() != 0;
-        wqe::write(&mut slots.get(index), request, transport_flags, second_lap);
+        wqe::write(&mut slots.get(index), request, transport, second_lap);
         if slots.stride() > BLOCK {
             wqe::stamp(&mut slots.get(index.wrapping_add(self.headroom)));
         }

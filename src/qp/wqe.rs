@@ -6,21 +6,20 @@
 
 use std::mem::offset_of;
 
-use zerocopy::big_endian::U32;
+use zerocopy::FromZeros;
+use zerocopy::big_endian::{U32, U64};
 
-use super::SendRequest;
+use super::address::AddressVector;
 use super::request::Payload;
+use super::{DatagramAddress, SendRequest, opcode};
 use crate::dma::{PAGE, Slot, WorkRing};
-use crate::error::Result;
-use crate::hca::Hca;
-use crate::icm::Mtt;
-use crate::mr::{Segment, Source};
+use crate::mr::{Binding, Segment};
 
 layout! {
     /// Starts every WQE.
     struct ControlSegment[16] {
         0x00 => owner_and_opcode: U32,
-        /// Of the whole WQE, in units of 16 bytes, in the low 6 bits.
+        /// Of the whole WQE, in units of 16 bytes, in the low 6 bits. The fence is bit 6.
         0x04 => size: U32,
         /// The low byte. The rest is the transport's.
         0x08 => flags: U32,
@@ -28,56 +27,191 @@ layout! {
     }
 }
 
+layout! {
+    struct RemoteSegment[16] {
+        0x00 => address: U64,
+        0x08 => key: U32,
+    }
+}
+
+layout! {
+    struct AtomicSegment[16] {
+        0x00 => swap_or_add: U64,
+        0x08 => compare: U64,
+    }
+}
+
+layout! {
+    struct DatagramSegment[48] {
+        0x00 => vector: AddressVector,
+        0x20 => qpn: U32,
+        0x24 => qkey: U32,
+    }
+}
+
+layout! {
+    struct RegisterSegment[48] {
+        /// In bits 31:27.
+        0x00 => rights: U32,
+        0x04 => key: U32,
+        0x08 => page_list: U64,
+        0x10 => start: U64,
+        0x18 => length: U64,
+        0x24 => log_page_size: U32,
+    }
+}
+
+layout! {
+    struct InvalidateSegment[32] {
+        0x08 => key: U32,
+    }
+}
+
 pub(super) const BLOCK: usize = 64;
 const UNIT: usize = 16;
 const CONTROL: usize = size_of::<ControlSegment>();
-const SEGMENT: usize = Segment::BYTES;
 const INLINE_HEADER: usize = 4;
-/// As rdma-core does, every WQE leaves room for the remote address of an RDMA request.
-const OVERHEAD: usize = CONTROL + 16;
+/// What a connected QP's WQE may have before its data.
+pub(super) const CONNECTED_OVERHEAD: usize = CONTROL + size_of::<RemoteSegment>();
+/// The same for a datagram. A management packet's headers and checksum take as much.
+pub(super) const DATAGRAM_OVERHEAD: usize = CONTROL + size_of::<DatagramSegment>();
 
 const OWNER: u32 = 1 << 31;
-const OPCODE_SEND: u32 = 0x0a;
-const OPCODE_SEND_IMMEDIATE: u32 = 0x0b;
+const FENCE: u32 = 1 << 6;
+const SOLICITED: u32 = 1 << 1;
 /// It takes both bits.
 const SIGNALED: u32 = 3 << 2;
+/// Later requests wait for this one.
+const STRONG_ORDER: u32 = 1 << 7;
 const SIZE_MASK: u8 = 0x3f;
 const STAMP: u32 = u32::MAX;
 
 pub(super) type Wqe<'a> = Slot<'a, BLOCK>;
 
-pub(super) fn max_buffers(wqe_bytes: usize) -> usize {
-    wqe_bytes.saturating_sub(OVERHEAD) / SEGMENT
+/// What a kind of QP adds to a request.
+#[derive(Clone, Copy)]
+pub(crate) enum Transport<'a> {
+    /// `flags` go into the control segment.
+    Reliable {
+        flags: u32,
+    },
+    Unreliable,
+    Datagram(DatagramAddress<'a>),
+    /// For QP0 and QP1, software builds the packet's headers.
+    Management {
+        flags: u32,
+        lid: u16,
+        headers: &'a [u8; 28],
+    },
+}
+
+impl Transport<'_> {
+    #[inline(always)]
+    pub(super) fn can_carry(&self, code: u8) -> bool {
+        match self {
+            Self::Reliable { .. } => opcode::is_known(code),
+            Self::Unreliable => matches!(code, opcode::WRITE..=opcode::SEND_IMMEDIATE),
+            Self::Datagram(_) | Self::Management { .. } => {
+                matches!(code, opcode::SEND | opcode::SEND_IMMEDIATE)
+            }
+        }
+    }
 }
 
 /// Inline data needs a header in each block that it touches.
-pub(super) fn max_inline(wqe_bytes: usize) -> usize {
-    wqe_bytes.saturating_sub(OVERHEAD + INLINE_HEADER * wqe_bytes.div_ceil(BLOCK))
+pub(super) fn max_inline(data_bytes: usize) -> usize {
+    data_bytes.saturating_sub(INLINE_HEADER * data_bytes.div_ceil(BLOCK))
 }
 
 /// Writes a request that fits, and hands it to the card. `second_lap` is the owner bit.
 #[inline(always)]
-pub(super) fn write(wqe: &mut Wqe<'_>, request: &SendRequest<'_>, transport_flags: u32, second_lap: bool) {
-    let end = match request.payload {
-        Payload::Gather(buffers) => write_gather(wqe, CONTROL, buffers),
-        Payload::Inline(bytes) => write_inline(wqe, CONTROL, bytes),
-    };
-    let flags = transport_flags | if request.signaled { SIGNALED } else { 0 };
-    wqe.put(offset_of!(ControlSegment, size), &U32::new(end.div_ceil(UNIT) as u32));
+pub(super) fn write(
+    wqe: &mut Wqe<'_>,
+    request: &SendRequest<'_>,
+    transport: &Transport<'_>,
+    second_lap: bool,
+) {
+    let (mut at, mut word) = (CONTROL, request.word);
+    let mut flags =
+        if request.signaled { SIGNALED } else { 0 } | if request.solicited { SOLICITED } else { 0 };
+    match *transport {
+        Transport::Reliable { flags: more } => flags |= more,
+        Transport::Unreliable => {}
+        Transport::Datagram(DatagramAddress { handle, qpn, qkey }) => {
+            wqe.put(at + offset_of!(DatagramSegment, vector), &handle.0);
+            wqe.put(
+                at + offset_of!(DatagramSegment, qpn),
+                &U64::new(u64::from(qpn.get()) << 32 | u64::from(qkey)),
+            );
+            at += size_of::<DatagramSegment>();
+        }
+        Transport::Management { flags: more, lid, headers } => {
+            (flags, word) = (flags | more, u32::from(lid) << 16);
+            at = write_inline(wqe, at, headers);
+        }
+    }
+    if let Some(remote) = request.remote {
+        wqe.put(at + offset_of!(RemoteSegment, address), &U64::new(remote.address));
+        // With the reserved dword after it, where an earlier request may have left something.
+        wqe.put(at + offset_of!(RemoteSegment, key), &U64::new(u64::from(remote.key) << 32));
+        at += size_of::<RemoteSegment>();
+    }
+    let mut end = write_payload(wqe, at, &request.payload);
+    if let Transport::Management { .. } = transport {
+        // A place for the card to put the invariant checksum.
+        end = write_inline(wqe, end, &[0; 4]);
+    }
+    if matches!(request.payload, Payload::Register(_) | Payload::Invalidate { .. }) {
+        flags |= STRONG_ORDER;
+    }
+    let size = end.div_ceil(UNIT) as u32 | if request.fenced { FENCE } else { 0 };
+    wqe.put(offset_of!(ControlSegment, size), &U32::new(size));
     wqe.put(offset_of!(ControlSegment, flags), &U32::new(flags));
-    wqe.put(offset_of!(ControlSegment, immediate), &U32::new(request.immediate.unwrap_or(0)));
-    let opcode = if request.immediate.is_some() { OPCODE_SEND_IMMEDIATE } else { OPCODE_SEND };
-    wqe.commit(offset_of!(ControlSegment, owner_and_opcode), opcode | if second_lap { OWNER } else { 0 });
+    wqe.put(offset_of!(ControlSegment, immediate), &U32::new(word));
+    let owner = if second_lap { OWNER } else { 0 };
+    wqe.commit(offset_of!(ControlSegment, owner_and_opcode), owner | u32::from(request.opcode));
+}
+
+/// Gives the offset after it.
+#[inline(always)]
+fn write_payload(wqe: &mut Wqe<'_>, at: usize, payload: &Payload<'_>) -> usize {
+    match *payload {
+        Payload::Gather(buffers) => write_list(wqe, at, buffers, |buffer| buffer.0),
+        Payload::Scatter(buffers) => write_list(wqe, at, buffers, |buffer| buffer.0),
+        Payload::Inline(bytes) => write_inline(wqe, at, bytes),
+        Payload::Atomic { swap_or_add, compare, old } => {
+            wqe.put(at + offset_of!(AtomicSegment, swap_or_add), &U64::new(swap_or_add));
+            wqe.put(at + offset_of!(AtomicSegment, compare), &U64::new(compare));
+            write_list(wqe, at + size_of::<AtomicSegment>(), &[old], |buffer| buffer.0)
+        }
+        Payload::Register(&Binding { remote, len, access, page_list }) => {
+            let segment = RegisterSegment {
+                rights: (access.with_local_rights() << 27).into(),
+                key: remote.key.into(),
+                page_list: page_list.into(),
+                start: remote.address.into(),
+                length: len.into(),
+                log_page_size: PAGE.ilog2().into(),
+                ..RegisterSegment::new_zeroed()
+            };
+            wqe.put(at, &segment);
+            at + size_of_val(&segment)
+        }
+        Payload::Invalidate { key } => {
+            wqe.put(at, &InvalidateSegment { key: key.into(), ..InvalidateSegment::new_zeroed() });
+            at + size_of::<InvalidateSegment>()
+        }
+    }
 }
 
 /// Last to first, so that the segment that starts a block follows the rest of that block.
 #[inline(always)]
-fn write_gather(wqe: &mut Wqe<'_>, start: usize, buffers: &[Source]) -> usize {
-    for (index, Source(segment)) in buffers.iter().enumerate().rev() {
-        let at = start + index * SEGMENT;
-        segment.write(wqe, at, at.is_multiple_of(BLOCK));
+fn write_list<T>(wqe: &mut Wqe<'_>, start: usize, buffers: &[T], segment: impl Fn(&T) -> Segment) -> usize {
+    for (index, buffer) in buffers.iter().enumerate().rev() {
+        let at = start + index * Segment::BYTES;
+        segment(buffer).write(wqe, at, at.is_multiple_of(BLOCK));
     }
-    start + buffers.len() * SEGMENT
+    start + buffers.len() * Segment::BYTES
 }
 
 /// An inline segment may not cross into the next block, so each block gets one of its own.
@@ -113,13 +247,4 @@ pub(super) fn invalidate<const MIN: usize>(ring: &mut WorkRing<MIN>) {
         (BLOCK..stride).step_by(BLOCK).for_each(|at| wqe.commit(at, STAMP));
         wqe.commit(offset_of!(ControlSegment, owner_and_opcode), OWNER);
     }
-}
-
-/// The send ring of a QP that never sends, with its slots and stride. It is the one that Linux gives it.
-pub(crate) fn idle_ring(hca: &Hca) -> Result<(Mtt, u32, usize)> {
-    const STRIDE: usize = 32;
-    const SLOTS: u32 = (PAGE / STRIDE) as u32;
-    let (memory, mtt) = hca.ring_memory(PAGE)?;
-    invalidate(&mut WorkRing::<STRIDE>::new(memory, 0, SLOTS, STRIDE));
-    Ok((mtt, SLOTS, STRIDE))
 }

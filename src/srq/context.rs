@@ -7,13 +7,13 @@ use zerocopy::big_endian::{U16, U32, U64};
 
 use super::wqe::{self, WqeList};
 use crate::cmd::Command;
-use crate::cmd::opcode::{HW2SW_SRQ, SW2HW_SRQ};
+use crate::cmd::opcode::{ARM_SRQ, HW2SW_SRQ, QUERY_SRQ, SW2HW_SRQ};
 use crate::dma::WorkRing;
 use crate::error::{Result, check_range};
 use crate::hca::{Object, Parent};
 use crate::icm::{Kind, Translation};
 use crate::ids::Srqn;
-use crate::ledger::{CqHandle, Membership, Queue, ReceiveLedger, Route};
+use crate::ledger::{CqHandle, Membership, Queue, Route, SrqLedger};
 use crate::mr::{ProtectionDomain, Region};
 
 layout! {
@@ -27,6 +27,7 @@ layout! {
         0x08 => cqn: U32,
         0x10 => translation: Translation,
         0x18 => pd: U32,
+        0x1c => limit: U16,
         0x28 => record: U64,
     }
 }
@@ -45,6 +46,7 @@ pub(crate) struct SrqShared {
     object: Object,
     pub(crate) membership: Membership,
     pub(crate) is_xrc: bool,
+    depth: u32,
 }
 
 impl Parent for SrqShared {
@@ -60,7 +62,18 @@ impl Drop for SrqShared {
     }
 }
 
-/// What a QP needs to receive from an [`Srq`](crate::Srq) or an [`OwnedSrq`](crate::OwnedSrq).
+/// What the card says about an SRQ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SrqStatus {
+    /// How many receives it can hold.
+    pub depth: u32,
+    /// The limit that is armed, or zero once its event has come.
+    pub limit: u32,
+}
+
+/// What an [`Srq`](crate::Srq) and an [`OwnedSrq`](crate::OwnedSrq) have in common, and what a QP needs to
+/// receive from either.
 pub struct SrqHandle(pub(crate) Arc<SrqShared>);
 
 debug_by!(SrqHandle: number);
@@ -100,7 +113,7 @@ impl<'a> Plan<'a> {
     /// Gives the card an SRQ with nothing posted. `owned` stays registered for as long as that exists.
     pub(super) fn create<T>(
         &self,
-        ledger: ReceiveLedger,
+        ledger: SrqLedger,
         owned: Option<&Region>,
         buffers: T,
     ) -> Result<Box<Parts<T>>> {
@@ -135,10 +148,11 @@ impl<'a> Plan<'a> {
         let parts = Box::<Parts<T>>::new_uninit();
         let membership = self.cq.join(
             queue,
-            Route::Receives(list.ledger.returner(parts.as_ptr().addr())),
+            Route::Srq(list.ledger.returner(parts.as_ptr().addr())),
             self.depth.into(),
         )?;
-        let mut shared = SrqShared { object, membership, is_xrc: matches!(self.scope, Scope::Xrc(_)) };
+        let mut shared =
+            SrqShared { object, membership, is_xrc: matches!(self.scope, Scope::Xrc(_)), depth: self.depth };
         shared.object.hand_over(
             Command::new(SW2HW_SRQ, number),
             &context,
@@ -152,5 +166,30 @@ impl SrqHandle {
     /// The SRQ's number.
     pub fn number(&self) -> Srqn {
         Srqn::from_word(self.0.object.number())
+    }
+
+    /// Asks for one [`Event::SrqLimit`](crate::Event::SrqLimit) when fewer than `limit` receives are left.
+    /// Zero withdraws the request.
+    ///
+    /// # Errors
+    /// [`OutOfRange`](crate::Error::OutOfRange) for a limit beyond the SRQ's depth, or a failed command.
+    pub fn arm_limit(&self, limit: u32) -> Result<()> {
+        let limit = check_range("an SRQ's limit", limit, 0..=self.0.depth)?;
+        self.0
+            .object
+            .hca
+            .firmware
+            .run(Command::new(ARM_SRQ, self.number().get()).param(limit.into()))
+            .map(drop)
+    }
+
+    /// Asks the card about the SRQ.
+    ///
+    /// # Errors
+    /// If the command fails.
+    pub fn query(&self) -> Result<SrqStatus> {
+        let reply: SrqContext =
+            self.0.object.hca.firmware.query(Command::new(QUERY_SRQ, self.number().get()))?;
+        Ok(SrqStatus { depth: self.0.depth, limit: reply.limit.get().into() })
     }
 }

@@ -9,6 +9,6 @@ mod tokens;
 mod wqe;
 
 pub(crate) use context::Scope;
-pub use context::SrqHandle;
+pub use context::{SrqHandle, SrqStatus};
 pub use owned::{ForeignTicket, OwnedSrq, OwnedSrqConfig, RepostBatch, Ticket};
 pub use tokens::{ReceiveBatch, Srq, SrqConfig};

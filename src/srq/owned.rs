@@ -10,7 +10,7 @@ use super::{Scope, SrqHandle};
 use crate::dma::{CACHE_LINE, DmaBuf};
 use crate::error::{BoundsError, Error, Result, check_range};
 use crate::ids::Srqn;
-use crate::ledger::{CqHandle, ReceiveLedger};
+use crate::ledger::{CqHandle, SrqLedger};
 use crate::mr::{ProtectionDomain, Region};
 
 /// An srqn is reused, and another device has the same ones. An id is never used twice.
@@ -108,7 +108,7 @@ impl OwnedSrq {
         let region = Region::new(pd, buffer_offset(depth + 1, buffer_bytes))?;
         let srq_id = NEXT_ID.fetch_add(1, Relaxed);
         let buffers = Buffers { srq_id, bytes_each: buffer_bytes, memory: region.memory.clone() };
-        let mut parts = plan.create(ReceiveLedger::for_owned(depth, srq_id), Some(&region), buffers)?;
+        let mut parts = plan.create(SrqLedger::for_owned(depth, srq_id), Some(&region), buffers)?;
         for slot in 0..=depth {
             let buffer = region.destination(buffer_offset(slot, buffer_bytes), buffer_bytes as usize)?;
             parts.list.fill(slot, &[buffer]);
@@ -122,6 +122,11 @@ impl OwnedSrq {
     /// Its number.
     pub fn number(&self) -> Srqn {
         self.0.handle.number()
+    }
+
+    /// For its limit event, and for querying it.
+    pub fn handle(&self) -> &SrqHandle {
+        &self.0.handle
     }
 
     /// The message that `ticket` stands for, where the card put it.

@@ -5,7 +5,7 @@ use super::wqe::Appender;
 use super::{Scope, SrqHandle};
 use crate::error::{PostError, Result};
 use crate::ids::Srqn;
-use crate::ledger::{CqHandle, ReceiveLedger};
+use crate::ledger::{CqHandle, SrqLedger};
 use crate::mr::{Destination, ProtectionDomain};
 
 /// The size of an [`Srq`].
@@ -53,12 +53,17 @@ impl Srq {
         config: SrqConfig,
     ) -> Result<Self> {
         let plan = Plan::new(pd, cq, scope, config.depth, config.max_buffers)?;
-        plan.create(ReceiveLedger::for_tokens(plan.depth), None, ()).map(Self)
+        plan.create(SrqLedger::for_tokens(plan.depth), None, ()).map(Self)
     }
 
     /// Its number.
     pub fn number(&self) -> Srqn {
         self.0.handle.number()
+    }
+
+    /// For its limit event, and for querying it.
+    pub fn handle(&self) -> &SrqHandle {
+        &self.0.handle
     }
 
     /// Posts one receive, whose message fills `buffers` in order.

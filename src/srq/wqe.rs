@@ -4,9 +4,9 @@ use std::mem::offset_of;
 
 use zerocopy::big_endian::U16;
 
-use crate::dma::{Record, Slot, Slots, WorkRing, barrier};
+use crate::dma::{Record, Slots, WorkRing, barrier};
 use crate::error::PostError;
-use crate::ledger::{Poster, ReceiveLedger};
+use crate::ledger::{Poster, SrqLedger};
 use crate::mr::{Destination, Segment};
 
 layout! {
@@ -36,14 +36,14 @@ pub(super) struct WqeList {
     ring: WorkRing<MIN_STRIDE>,
     record: Record,
     position: Position,
-    pub(super) ledger: ReceiveLedger,
+    pub(super) ledger: SrqLedger,
 }
 
 const _: () = assert!(size_of::<WqeList>() == 64);
 
 impl WqeList {
     /// Links every WQE to the one after it, and empties its scatter list. The card starts at WQE 0.
-    pub(super) fn new(mut ring: WorkRing<MIN_STRIDE>, record: Record, ledger: ReceiveLedger) -> Self {
+    pub(super) fn new(mut ring: WorkRing<MIN_STRIDE>, record: Record, ledger: SrqLedger) -> Self {
         let mut slots = ring.slots();
         let count = slots.count();
         for index in 0..count {
@@ -58,7 +58,7 @@ impl WqeList {
 
     /// Writes the scatter list of an unposted WQE.
     pub(super) fn fill(&mut self, index: u32, buffers: &[Destination]) {
-        scatter(&mut self.ring.slots().get(index), buffers);
+        Segment::write_scatter_list(&mut self.ring.slots().get(index), size_of::<Link>(), buffers);
     }
 
     #[inline(always)]
@@ -116,7 +116,7 @@ impl Appender<'_> {
         let mut wqe = self.slots.get(self.at.next);
         wqe.put(offset_of!(Link, next), &U16::new(successor as u16));
         if let Some(buffers) = buffers {
-            scatter(&mut wqe, buffers);
+            Segment::write_scatter_list(&mut wqe, size_of::<Link>(), buffers);
         }
         self.at = Position { next: successor, posted: self.at.posted.wrapping_add(1) };
     }
@@ -135,17 +135,5 @@ impl Appender<'_> {
 impl std::fmt::Debug for Appender<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Appender").field("next", &self.at.next).finish_non_exhaustive()
-    }
-}
-
-#[inline(always)]
-fn scatter(wqe: &mut Slot<'_, MIN_STRIDE>, buffers: &[Destination]) {
-    let mut at = size_of::<Link>();
-    for buffer in buffers {
-        buffer.0.write(wqe, at, false);
-        at += Segment::BYTES;
-    }
-    if at + Segment::BYTES <= wqe.len() {
-        Segment::END_OF_LIST.write(wqe, at, false);
     }
 }

@@ -1,26 +1,27 @@
 //! The sending end of an XRC connection.
 
-use super::SERVICE_TYPE;
 use super::domain::require_xrc;
 use crate::error::{PostError, Result};
 use crate::ids::Srqn;
 use crate::ledger::CqHandle;
 use crate::mr::ProtectionDomain;
 use crate::qp::{
-    Batch, Control, Controlled, QpAttributes, QpState, QueuePair, Role, SendQueueConfig, SendRequest, Sender,
+    Batch, Control, Controlled, Plan, QpAttributes, QpState, QueuePair, Queues, Role, SendQueueConfig,
+    SendRequest, Service, Transport,
 };
 
-const INITIATOR: Role = Role { service_type: SERVICE_TYPE, number_tag: 0, requester: true, responder: false };
+const INITIATOR: Role = Role { service: Service::Xrc, number_tag: 0, requester: true, responder: false };
 
 /// The one difference from an RC WQE: the remote srqn, above the flags in the control segment's third dword.
+/// Every kind of request needs it.
 #[inline(always)]
-fn address(srqn: Srqn) -> u32 {
-    srqn.get() << 8
+fn address(srqn: Srqn) -> Transport<'static> {
+    Transport::Reliable { flags: srqn.get() << 8 }
 }
 
 /// Sends to any SRQ in the domain of the [`XrcTarget`](crate::XrcTarget) that it is connected to. See
 /// [`QueuePair`] for connecting it. It receives nothing.
-pub struct XrcInitiator(Sender);
+pub struct XrcInitiator(Queues);
 
 impl XrcInitiator {
     /// Creates an initiator that sends from the regions of `pd`, and whose sends complete on `cq`.
@@ -28,9 +29,10 @@ impl XrcInitiator {
     /// # Errors
     /// [`OutOfRange`](crate::Error::OutOfRange) for a size beyond the card's limits,
     /// [`NoRoomInCq`](crate::Error::NoRoomInCq), or [`Exhausted`](crate::Error::Exhausted).
-    pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, config: SendQueueConfig) -> Result<Self> {
+    pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, sends: SendQueueConfig) -> Result<Self> {
         require_xrc(pd.hca())?;
-        Sender::new(pd, cq.as_ref(), INITIATOR, config).map(Self)
+        Queues::new(Plan { pd, cq: cq.as_ref(), role: INITIATOR, sends, receives: None, number: None })
+            .map(Self)
     }
 
     /// Posts one request for the remote SRQ `srqn`, and rings the doorbell.
@@ -55,7 +57,7 @@ impl XrcInitiator {
     /// If the QP is not connected, its queue is full, or the request is larger than it was created for.
     #[inline(always)]
     pub fn post(&mut self, srqn: Srqn, request: SendRequest<'_>) -> Result<(), PostError> {
-        self.0.post(&request, address(srqn))
+        self.0.post(&request, &address(srqn))
     }
 
     /// Starts a run of requests that share one doorbell.
@@ -90,6 +92,6 @@ impl XrcBatch<'_> {
     /// As there. The batch's earlier requests stand.
     #[inline(always)]
     pub fn post(&mut self, srqn: Srqn, request: SendRequest<'_>) -> Result<(), PostError> {
-        self.0.post(&request, address(srqn))
+        self.0.post(&request, &address(srqn))
     }
 }

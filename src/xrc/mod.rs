@@ -28,9 +28,6 @@ pub use initiator::{XrcBatch, XrcInitiator};
 pub(crate) use table::{SrqTable, receiving_srq};
 pub use target::XrcTarget;
 
-/// The same at both ends.
-const SERVICE_TYPE: u8 = 6;
-
 /// Marks a target's number. This is software's convention, not the card's: the card picks a context by the
 /// low bits of a QPN, and echoes all 24 in each CQE.
 const TARGET_BIT: u32 = 1 << 23;

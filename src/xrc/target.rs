@@ -1,17 +1,17 @@
 //! The receiving end of an XRC connection.
 
-use super::{SERVICE_TYPE, TARGET_BIT, XrcDomain};
+use super::{TARGET_BIT, XrcDomain};
 use crate::error::Result;
-use crate::qp::{Control, Controlled, QpAttributes, QpState, QueuePair, Role, idle_ring};
+use crate::qp::{Control, Controlled, QpAttributes, QpState, QueuePair, Role, Service, idle_rings};
 
 const TARGET: Role =
-    Role { service_type: SERVICE_TYPE, number_tag: TARGET_BIT, requester: false, responder: true };
+    Role { service: Service::Xrc, number_tag: TARGET_BIT, requester: false, responder: true };
 
 /// Takes one initiator's messages, and delivers each to the SRQ that it names. See [`QueuePair`] for
 /// connecting it.
 ///
 /// It has no queues and no completions of its own. What it has delivered is still reported after it has
-/// been dropped.
+/// been dropped. A peer's reads, writes and atomics reach the regions of the PD of the SRQ that they name.
 pub struct XrcTarget(Control);
 
 impl XrcTarget {
@@ -20,8 +20,8 @@ impl XrcTarget {
     /// # Errors
     /// [`Exhausted`](crate::Error::Exhausted), or a failure to lend the card memory.
     pub fn new(domain: &XrcDomain) -> Result<Self> {
-        let ring = idle_ring(domain.target_pd.hca())?;
-        let mut control = Control::new(&domain.target_pd, &domain.target_cq, TARGET, ring)?;
+        let rings = idle_rings(domain.target_pd.hca())?;
+        let mut control = Control::new(&domain.target_pd, &domain.target_cq, TARGET, None, rings)?;
         control.serve_xrc_domain(&domain.object)?;
         Ok(Self(control))
     }

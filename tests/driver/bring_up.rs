@@ -28,7 +28,7 @@ fn commands() -> Vec<&'static str> {
 
 #[test]
 fn the_default_profile_pins_at_most_24_mib() {
-    let rig = Rig::new();
+    let rig = Rig::with(OpenOptions::new());
     assert!(rig.device().usage().pinned_bytes <= 24 << 20, "{:?}", rig.device().usage());
     for card in ["cx2", "cx3", "cx3pro"] {
         let rig = Rig::model(&format!("card={card}"));
@@ -58,7 +58,7 @@ fn commands_come_in_linuxs_order() {
     names.retain(|name| !name.starts_with("QUERY_") && *name != "MAD_IFC");
     names.dedup();
     let expected = "MAP_FA RUN_FW MOD_STAT_CFG SET_ICM_SIZE MAP_ICM_AUX MAP_ICM INIT_HCA SW2HW_EQ MAP_EQ NOP \
-        SET_PORT INIT_PORT SET_PORT INIT_PORT \
+        SET_PORT INIT_PORT \
         CLOSE_PORT MAP_EQ HW2SW_EQ CLOSE_HCA UNMAP_ICM UNMAP_ICM_AUX UNMAP_FA";
     assert_eq!(names.join(" "), expected);
 }

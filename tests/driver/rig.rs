@@ -27,13 +27,16 @@ pub fn assert_fails<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>, tex
 pub struct Rig {
     pub lid: u16,
     open: Option<(Device, ProtectionDomain)>,
+    /// What the driver holds for itself.
+    idle: Usage,
     locator: Locator,
     _turn: Option<MutexGuard<'static, ()>>,
 }
 
 impl Rig {
     pub fn new() -> Self {
-        Self::with(OpenOptions::new())
+        let like_linux = std::env::var_os("MLX4_TEST_LIKE_LINUX").is_some();
+        Self::with(if like_linux { OpenOptions::new().like_linux() } else { OpenOptions::new() })
     }
 
     pub fn with(mut options: OpenOptions) -> Self {
@@ -61,7 +64,7 @@ impl Rig {
         let lid =
             port.activate(1, TIMEOUT).or_else(|_| port.wait_for(PortState::Active, TIMEOUT)).unwrap().lid;
         let pd = device.protection_domain().unwrap();
-        Self { lid, open: Some((device, pd)), locator, _turn: turn }
+        Self { lid, idle: device.usage(), open: Some((device, pd)), locator, _turn: turn }
     }
 
     pub fn device(&self) -> &Device {
@@ -176,8 +179,8 @@ impl Drop for Rig {
             return violations().iter().for_each(|violation| eprintln!("the model reports: {violation}"));
         }
         if let Some((device, _)) = &self.open {
-            let Usage { qps, srqs, cqs, regions, .. } = device.usage();
-            assert_eq!([qps, srqs, cqs, regions], [0; 4], "numbers have leaked");
+            let numbers = |Usage { qps, srqs, cqs, regions, .. }| [qps, srqs, cqs, regions];
+            assert_eq!(numbers(device.usage()), numbers(self.idle), "numbers have leaked");
         }
         self.close().unwrap();
         if let Some(card) = self.locator.model() {

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
-use mlx4_vfio::{Device, Locator, OpenOptions, Profile, Reset};
+use anyhow::{Result, anyhow, bail};
+use mlx4_vfio::{Device, Error, Locator, OpenOptions, Profile, Reset, Stage};
 use serde::Serialize;
 
 use crate::terminal::{catch_interrupts, progress};
@@ -12,13 +12,16 @@ use crate::terminal::{catch_interrupts, progress};
 #[derive(clap::Args)]
 #[command(next_help_heading = "The card")]
 pub struct CardArgs {
-    /// A PCI address, mlx4_N, or model[:OPTION=VALUE,...] [default: the one card on vfio-pci, or the model on
+    /// A PCI address, mlx4_N, unix:PATH, or model[:OPTION=VALUE,...] [default: the one card on vfio-pci, or the model on
     /// a host without a ConnectX]
     #[arg(short, long, visible_alias = "ib-dev")]
     device: Option<Locator>,
     /// How to reset the card: soft, reopen or function
     #[arg(long, default_value_t)]
     reset: Reset,
+    /// Use Linux's profile, and answer subnet managers from software as Linux does
+    #[arg(long)]
+    like_linux: bool,
     /// Look for events ten times a second, and leave MSI-X off
     #[arg(long)]
     no_interrupts: bool,
@@ -45,16 +48,23 @@ impl fmt::Display for Origin {
 
 impl CardArgs {
     /// Boots the card, runs `job`, and shuts the card down. A broken rule of the model is a failure.
-    pub fn run<T>(&self, profile: Profile, job: impl FnOnce(&Device, Origin) -> Result<T>) -> Result<T> {
+    pub fn run<T>(
+        &self,
+        enlarge: impl FnOnce(Profile) -> Profile,
+        job: impl FnOnce(&Device, Origin) -> Result<T>,
+    ) -> Result<T> {
         catch_interrupts()?;
         let locator = self.device.clone().map_or_else(Locator::discover, Ok)?;
-        let mut options =
-            OpenOptions::new().profile(profile).reset(self.reset).interrupts(!self.no_interrupts);
+        let (options, profile) = match self.like_linux {
+            true => (OpenOptions::new().like_linux(), Profile::linux()),
+            false => (OpenOptions::new(), Profile::default()),
+        };
+        let mut options = options.profile(enlarge(profile)).reset(self.reset).interrupts(!self.no_interrupts);
         if let Some(path) = &self.trace {
             options = options.trace(crate::trace::recorder(path)?);
         }
         progress(format_args!("resetting and booting {locator}"));
-        let device = options.open(&locator)?;
+        let device = options.open(&locator).map_err(|error| self.advise(error))?;
         let firmware = device.identity().firmware.to_string();
         let outcome =
             job(&device, Origin { device: locator.to_string(), model: locator.is_model(), firmware });
@@ -68,5 +78,19 @@ impl CardArgs {
             bail!("the driver broke {} of the model's rules", broken.len());
         }
         Ok(value)
+    }
+
+    /// A card may dislike what this driver does differently from Linux.
+    fn advise(&self, error: Error) -> anyhow::Error {
+        let firmware_objects =
+            matches!(error.root(), Error::Command { .. } | Error::Timeout { .. } | Error::Fatal { .. });
+        match error {
+            Error::BringUp { stage, .. }
+                if firmware_objects && stage >= Stage::MapIcm && !self.like_linux =>
+            {
+                anyhow!("{error}. Try --like-linux, and --trace FILE for a report")
+            }
+            _ => error.into(),
+        }
     }
 }

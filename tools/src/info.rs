@@ -4,12 +4,12 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use mlx4_vfio::{Device, LinkLayer, PhysicalState, PortInfo, PortState, Profile};
+use mlx4_vfio::{Device, LinkLayer, PhysicalState, PortInfo, PortState};
 use serde_json::{Value, json};
 
 use crate::card::CardArgs;
 use crate::link::{LINK_WAIT, await_state};
-use crate::terminal::{print, progress};
+use crate::terminal::{merge, print, progress};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,7 +28,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let (origin, mut fields) =
-        args.card.run(Profile::default(), |device, origin| Ok((origin, describe(device, args)?)))?;
+        args.card.run(|profile| profile, |device, origin| Ok((origin, describe(device, args)?)))?;
     if args.json {
         let mut document = serde_json::to_value(origin)?;
         merge(&mut document, fields.take());
@@ -37,12 +37,6 @@ pub fn run(args: &Args) -> Result<()> {
     let mut text = format!("{origin}\n");
     render(&mut text, &fields, 0)?;
     print(text.trim_end())
-}
-
-fn merge(into: &mut Value, from: Value) {
-    if let (Value::Object(into), Value::Object(from)) = (into, from) {
-        into.extend(from);
-    }
 }
 
 fn render(text: &mut String, fields: &Value, indent: usize) -> std::fmt::Result {

@@ -3,7 +3,9 @@
 mod card;
 mod info;
 mod link;
+mod pingpong;
 mod serve;
+mod socket;
 mod terminal;
 mod trace;
 mod xrc;
@@ -25,6 +27,9 @@ enum Command {
     /// Scatter messages over many XRC SRQs, and verify each payload and where it arrived
     #[command(after_help = "Example: mlx4ctl xrc -d 03:00.0 --senders 8 --srqs 4096 --messages 1000000")]
     Xrc(xrc::Args),
+    /// Play XRC ping-pong with another host, which may run ibv_xsrq_pingpong
+    #[command(after_help = "Example: mlx4ctl pingpong on one host, and mlx4ctl pingpong THAT_HOST on the other")]
+    Pingpong(pingpong::Args),
     /// Show what ibv_devinfo and ibstat would
     #[command(after_help = "Example: mlx4ctl info -d model:card=cx3 -v")]
     Info(info::Args),
@@ -40,6 +45,7 @@ fn main() -> ExitCode {
     env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
     let outcome = match Cli::parse().command {
         Command::Xrc(args) => xrc::run(&args),
+        Command::Pingpong(args) => pingpong::run(&args),
         Command::Info(args) => info::run(&args),
         Command::Model(command) => command.run(),
         Command::Trace(command) => command.run(),

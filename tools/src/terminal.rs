@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 /// Prints a result. A reader that has gone, as `head` does, is no failure.
@@ -43,4 +44,11 @@ pub fn catch_interrupts() -> Result<()> {
 pub fn check_interrupt() -> Result<()> {
     ensure!(!INTERRUPTED.load(Relaxed), "interrupted");
     Ok(())
+}
+
+/// Adds the keys of one JSON object to another.
+pub fn merge(into: &mut Value, from: Value) {
+    if let (Value::Object(into), Value::Object(from)) = (into, from) {
+        into.extend(from);
+    }
 }

@@ -149,7 +149,7 @@ impl<'a> Job<'a> {
                 idle += 1;
             } else {
                 let now = self.device.now();
-let stalled = now - *stalled_since.get_or_insert(now);
+                let stalled = now - *stalled_since.get_or_insert(now);
                 self.device.check_health()?;
                 if stalled > STALL_TIMEOUT {
                     let Tally { sent, received, .. } = self.tally;

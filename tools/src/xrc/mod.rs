@@ -76,12 +76,12 @@ impl Shape {
             + u128::from(self.senders + self.all_srqs()) * LEAST_RING
     }
 
-    fn profile(&self) -> Profile {
+    fn profile(&self, least: Profile) -> Profile {
         const MOST_TRANSLATIONS: u128 = 1 << 30;
-        let least = Profile::default();
         // Runs of entries are rounded up to a power of two as well.
         let translations = (self.bytes() / 2048).min(MOST_TRANSLATIONS) as u32;
-        Profile::default()
+        least
+            .clone()
             .qps(least.qps.max(2 * self.senders))
             .srqs(least.srqs.max(self.all_srqs()))
             .regions(least.regions.max(self.all_srqs() + 1))
@@ -119,21 +119,24 @@ fn available_memory() -> Option<u128> {
 
 pub fn run(args: &Args) -> Result<()> {
     let shape = args.shape;
-    let report = args.card.run(shape.profile(), |device, origin| {
-        shape.check(device.capabilities())?;
-        let link = args.link.bring_up(device, origin.model, 1)?;
-        let tally = Job::new(device, shape, &link)?.run();
-        let tally = match link.activation {
-            Activation::ForcedLoopback => tally.with_context(|| {
-                format!(
-                    "port {} has no link and does not loop back without one, so it needs a cable",
-                    link.port
-                )
-            }),
-            _ => tally,
-        }?;
-        Ok(Report { origin, link, shape, tally })
-    })?;
+    let report = args.card.run(
+        |least| shape.profile(least),
+        |device, origin| {
+            shape.check(device.capabilities())?;
+            let link = args.link.bring_up(device, origin.model, 1)?;
+            let tally = Job::new(device, shape, &link)?.run();
+            let tally = match link.activation {
+                Activation::ForcedLoopback => tally.with_context(|| {
+                    format!(
+                        "port {} has no link and does not loop back without one, so it needs a cable",
+                        link.port
+                    )
+                }),
+                _ => tally,
+            }?;
+            Ok(Report { origin, link, shape, tally })
+        },
+    )?;
     if args.json { print(serde_json::to_string_pretty(&report)?) } else { print(&report) }?;
     let (misrouted, corrupt) = (report.tally.misrouted, report.tally.corrupt);
     ensure!(misrouted == 0 && corrupt == 0, "{misrouted} messages were misrouted, and {corrupt} corrupt");

@@ -1,14 +1,16 @@
-//! The outstanding requests of a send queue, which complete in order.
+//! The outstanding requests of a send queue or of a QP's own receive queue, which complete in order.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use crate::error::PostError;
 
 /// Keeps what one thread writes off the cache line of what another does.
 #[derive(Default)]
 #[repr(align(64))]
 struct Apart(AtomicU32);
 
-pub(crate) struct SendLedger {
+pub(crate) struct OrderedLedger {
     /// As many as the ring has slots.
     tokens: Box<[AtomicU64]>,
     /// How many requests have been posted.
@@ -17,12 +19,19 @@ pub(crate) struct SendLedger {
     tail: Apart,
     /// How many from before a reset may still have entries in the CQ.
     stale: AtomicU32,
+    has_failed: AtomicBool,
 }
 
-impl SendLedger {
+impl OrderedLedger {
     pub(crate) fn new(slots: u32, stale: u32) -> Self {
         let tokens = (0..slots).map(|_| AtomicU64::new(0)).collect();
-        Self { tokens, head: Apart::default(), tail: Apart::default(), stale: stale.into() }
+        Self {
+            tokens,
+            head: Apart::default(),
+            tail: Apart::default(),
+            stale: stale.into(),
+            has_failed: false.into(),
+        }
     }
 
     #[inline(always)]
@@ -44,8 +53,35 @@ impl SendLedger {
         self.head.0.load(Relaxed).wrapping_sub(self.tail.0.load(Acquire)) + self.stale.load(Acquire)
     }
 
+    /// How far a poster that has reached its limit may count on, in a queue of `depth` requests.
+    #[cold]
+    pub(crate) fn find_room(&self, depth: u32, is_open: bool) -> Result<u32, PostError> {
+        match depth.saturating_sub(self.outstanding()) {
+            _ if !is_open => Err(PostError::NotConnected),
+            0 => Err(PostError::QueueFull),
+            room => Ok(self.head.0.load(Relaxed).wrapping_add(room)),
+        }
+    }
+
     pub(crate) fn clear_stale(&self) {
         self.stale.store(0, Release);
+    }
+
+    /// Must come before the failed request is completed.
+    pub(crate) fn note_failure(&self) {
+        self.has_failed.store(true, Relaxed);
+    }
+
+    /// `None` while request number `index` is outstanding, and then whether it is known to have succeeded.
+    pub(crate) fn verdict(&self, index: u32) -> Option<bool> {
+        let tail = self.tail.0.load(Acquire);
+        let is_outstanding = index.wrapping_sub(tail) < self.head.0.load(Relaxed).wrapping_sub(tail);
+        (!is_outstanding).then(|| !self.has_failed.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub(crate) fn complete_oldest(&self) -> Option<u64> {
+        self.complete(self.tail.0.load(Relaxed) as u16)
     }
 
     /// Ends the request with these low 16 bits, and the unsignaled ones before it. Gives its token.

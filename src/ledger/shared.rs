@@ -24,9 +24,9 @@ struct Slot {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct ReceiveLedger(Arc<[Slot]>);
+pub(crate) struct SrqLedger(Arc<[Slot]>);
 
-impl ReceiveLedger {
+impl SrqLedger {
     /// All slots are free and in order. The head is slot 0, and the spare is slot `depth`.
     pub(crate) fn for_tokens(depth: u32) -> Self {
         Self::new(depth, 0, |index| index + 1)
@@ -87,7 +87,7 @@ pub(crate) enum Taken {
 /// The default has no slots, so it stands for an SRQ that does not exist.
 #[derive(Default)]
 pub(crate) struct Returner {
-    ledger: ReceiveLedger,
+    ledger: SrqLedger,
     tail: u32,
     /// An address that is only ever prefetched.
     poster_state: usize,

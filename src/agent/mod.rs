@@ -1,0 +1,94 @@
+//! Serving QP0 and QP1 from software, as Linux does.
+//!
+//! By default the firmware keeps them, and answers a subnet manager by itself. Once software has taken them,
+//! every management packet comes here, goes to the firmware's agents through MAD_IFC, and is answered from here.
+
+mod mad;
+mod special_qp;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use special_qp::{Kind, SpecialQp};
+
+use crate::cmd::Command;
+use crate::cmd::opcode::{CONF_SPECIAL_QP, MAD_DEMUX};
+use crate::cq::{CompletionQueue, CqConfig, Notify};
+use crate::error::{Error, Result};
+use crate::hca::Hca;
+use crate::mr::ProtectionDomain;
+use crate::platform::is_readable_within;
+use crate::stage::Stage;
+
+/// How long the thread may take to notice that it should stop.
+const NAP: Duration = Duration::from_millis(50);
+
+/// Takes QP0 and QP1 of every port from the firmware.
+pub(crate) fn take_special_qps(hca: &Hca) -> Result<()> {
+    const SUBNET_CLASS: u32 = 1;
+    const QUERY_RESTRICTIONS: u8 = 2;
+    let firmware = &hca.firmware;
+    if hca.caps.mad_demux {
+        // The packets that the firmware insists on handling itself are confirmed back to it.
+        let restrictions: [u8; 256] =
+            firmware.query(Command::new(MAD_DEMUX, SUBNET_CLASS).variant(QUERY_RESTRICTIONS))?;
+        firmware.send(Command::new(MAD_DEMUX, SUBNET_CLASS), &restrictions)?;
+    }
+    firmware.run(Command::new(CONF_SPECIAL_QP, hca.icm.layout.special_qps))?;
+    firmware.on_shutdown(Stage::Ports, Command::new(CONF_SPECIAL_QP, 0));
+    Ok(())
+}
+
+/// The thread that answers, until this is dropped.
+pub(crate) struct Agent {
+    stopping: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Agent {
+    /// Must come before the ports' links train.
+    pub(crate) fn start(hca: &Arc<Hca>, ports: &[u8]) -> Result<Self> {
+        let pd = ProtectionDomain::new(hca)?;
+        let mut cq = CompletionQueue::new(hca, CqConfig::new(4 * special_qp::CQ_ROOM))?;
+        let kinds = ports.iter().flat_map(|&port| [(port, Kind::Subnet), (port, Kind::General)]);
+        let mut qps =
+            kinds.map(|(port, kind)| SpecialQp::new(&pd, &cq, port, kind)).collect::<Result<Vec<_>>>()?;
+
+        let stopping = Arc::new(AtomicBool::new(false));
+        let stop = stopping.clone();
+        let work = move || {
+            while !stop.load(SeqCst) {
+                if let Err(error) = serve(&mut cq, &mut qps) {
+                    log::warn!("a management packet went unanswered: {error}");
+                    std::thread::sleep(NAP);
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("mlx4-agent".into()).spawn(work);
+        Ok(Self { stopping, thread: Some(thread.map_err(Error::io("starting the management thread"))?) })
+    }
+}
+
+/// Answers what has come, up to one CQ's worth, and then sleeps until there is more.
+fn serve(cq: &mut CompletionQueue, qps: &mut [SpecialQp]) -> Result<()> {
+    cq.arm(Notify::Any)?;
+    for _ in 0..cq.capacity() {
+        let Some(completion) = cq.poll()? else {
+            is_readable_within(cq.descriptor()?, NAP);
+            break;
+        };
+        qps.iter_mut()
+            .filter(|qp| qp.number() == completion.qpn())
+            .try_for_each(|qp| qp.complete(&completion))?;
+    }
+    Ok(())
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        self.stopping.store(true, SeqCst);
+        drop(self.thread.take().map(JoinHandle::join));
+    }
+}

@@ -1,0 +1,158 @@
+//! QP0 or QP1 of one port, with its buffers. Software builds the headers of all that they send.
+
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::mad::{Mad, PERMISSIVE_LID};
+use crate::cq::{Completion, CompletionQueue, DatagramSource, Operation};
+use crate::error::{Error, PostError, Result};
+use crate::icm::Numbers;
+use crate::ids::{MASK_24, Qpn};
+use crate::mr::{ProtectionDomain, Region};
+use crate::port::Port;
+use crate::qp::{
+    Grh, Plan, QpAttributes, QpState, Queues, Receives, Role, SendQueueConfig, SendRequest, Service,
+    Transport,
+};
+
+layout! {
+    /// The local route header, the base transport header and the datagram header.
+    struct Headers[28] {
+        /// In bits 7:4.
+        0x00 => virtual_lane: u8,
+        0x01 => level_and_next_header: u8,
+        0x02 => destination_lid: U16,
+        /// Up to and with the invariant checksum.
+        0x04 => dwords: U16,
+        /// The card fills in all but the path bits, unless this is the permissive LID.
+        0x06 => source_lid: U16,
+        0x08 => opcode: u8,
+        0x0a => pkey: U16,
+        0x0c => destination_qpn: U32,
+        0x10 => psn: U32,
+        0x14 => qkey: U32,
+        0x18 => source_qpn: U32,
+    }
+}
+
+const DEPTH: u32 = 64;
+pub(super) const CQ_ROOM: u32 = 2 * DEPTH;
+const BUFFER: usize = Grh::BYTES + size_of::<Mad>();
+const GENERAL_QKEY: u32 = 0x8001_0000;
+const NEXT_IS_TRANSPORT: u8 = 2;
+const DATAGRAM_SEND: u8 = 0x64;
+const SUBNET_LANE: u8 = 15;
+// In the WQE's flags.
+const ON_SUBNET_LANE: u32 = 1 << 17;
+const FROM_PERMISSIVE_LID: u32 = 1 << 16;
+
+/// By the number that the wire knows.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Subnet = 0,
+    General = 1,
+}
+
+pub(super) struct SpecialQp {
+    queues: Queues,
+    kind: Kind,
+    port: Port,
+    /// The receives' buffers, then the sends'.
+    buffers: Region,
+    sent: u32,
+    completed: u32,
+}
+
+impl SpecialQp {
+    pub(super) fn new(pd: &ProtectionDomain, cq: &CompletionQueue, port: u8, kind: Kind) -> Result<Self> {
+        // Commands, doorbells and CQEs use these numbers: both ports' QP0, then both ports' QP1.
+        let number = pd.hca().icm.layout.special_qps + 2 * kind as u32 + u32::from(port - 1);
+        let queues = Queues::new(Plan {
+            pd,
+            cq: cq.as_ref(),
+            role: Role::two_way(Service::Management),
+            sends: SendQueueConfig::new(DEPTH),
+            receives: Some(Receives::own(cq, DEPTH, 1)),
+            number: Some(Numbers::new("special QPs", number..number + 1).allocate()?),
+        })?;
+        let buffers = Region::new(pd, 2 * DEPTH as usize * BUFFER)?;
+        let mut qp = Self { queues, kind, port: Port::new(pd.hca(), port)?, buffers, sent: 0, completed: 0 };
+        for state in [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend] {
+            qp.queues.modify(state, &QpAttributes::default().port(port).qkey(qp.qkey()))?;
+        }
+        (0..DEPTH.into()).try_for_each(|slot| qp.post_receive(slot))?;
+        Ok(qp)
+    }
+
+    pub(super) fn number(&self) -> Qpn {
+        self.queues.control.qpn()
+    }
+
+    fn qkey(&self) -> u32 {
+        if self.kind == Kind::General { GENERAL_QKEY } else { 0 }
+    }
+
+    fn post_receive(&mut self, slot: u64) -> Result<()> {
+        Ok(self.queues.post_receive(slot, &[self.buffers.destination(slot as usize * BUFFER, BUFFER)?])?)
+    }
+
+    pub(super) fn complete(&mut self, completion: &Completion) -> Result<()> {
+        if completion.operation() == Operation::Send {
+            self.completed = self.completed.wrapping_add(1);
+            return Ok(completion.status()?);
+        }
+        completion.status()?;
+        let mut mad = Mad::new_zeroed();
+        self.buffers.read(completion.token() as usize * BUFFER + Grh::BYTES, mad.as_mut_bytes())?;
+        self.post_receive(completion.token())?;
+        let Some(source) = completion.source().filter(|_| completion.byte_count() as usize == BUFFER) else {
+            return Ok(());
+        };
+
+        if mad.is_own_trap(&source) {
+            let lid = self.port.query()?.manager_lid;
+            let manager = DatagramSource { lid, qpn: Qpn::from_word(self.kind as u32), ..source };
+            return if lid == 0 { Ok(()) } else { self.send(&mad, &manager) };
+        }
+        match mad.answer(&self.buffers.object.hca.firmware, self.port.number(), self.kind as u32, &source) {
+            Ok(Some(reply)) => self.send(&reply, &source),
+            // The firmware refuses a packet with a wrong key, which must go unanswered.
+            Ok(None) | Err(Error::Command { .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn send(&mut self, mad: &Mad, to: &DatagramSource) -> Result<()> {
+        if self.sent.wrapping_sub(self.completed) == DEPTH {
+            return Err(PostError::QueueFull.into());
+        }
+        let (is_subnet, is_permissive) = (self.kind == Kind::Subnet, to.lid == PERMISSIVE_LID);
+        let headers = Headers {
+            // Lane 0 exists on every link.
+            virtual_lane: if is_subnet { SUBNET_LANE << 4 } else { 0 },
+            level_and_next_header: to.service_level << 4 | NEXT_IS_TRANSPORT,
+            destination_lid: to.lid.into(),
+            dwords: (((size_of::<Headers>() + size_of::<Mad>()) / 4 + 1) as u16).into(),
+            source_lid: if is_permissive { PERMISSIVE_LID } else { 0 }.into(),
+            opcode: DATAGRAM_SEND,
+            pkey: self.port.pkey(if is_subnet { 0 } else { to.pkey_index })?.into(),
+            destination_qpn: to.qpn.get().into(),
+            psn: (self.sent & MASK_24).into(),
+            qkey: self.qkey().into(),
+            source_qpn: (self.kind as u32).into(),
+            ..Headers::new_zeroed()
+        };
+        let flags = if is_subnet { ON_SUBNET_LANE } else { 0 }
+            | if is_permissive { FROM_PERMISSIVE_LID } else { 0 }
+            | u32::from(to.service_level) << 8;
+
+        let offset = (DEPTH + self.sent % DEPTH) as usize * BUFFER;
+        self.buffers.write(offset, mad.as_bytes())?;
+        let payload = [self.buffers.source(offset, size_of::<Mad>())?];
+        let transport =
+            Transport::Management { flags, lid: to.lid, headers: zerocopy::transmute_ref!(&headers) };
+        self.queues.post(&SendRequest::gather(0, &payload), &transport)?;
+        self.sent = self.sent.wrapping_add(1);
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! The record that `ibv_xsrq_pingpong` exchanges: hex fields with colons between them, and a NUL.
+
+use std::fmt;
+
+use anyhow::{Context, Result, ensure};
+use mlx4_vfio::{Gid, Qpn, Srqn};
+
+pub(super) const RECORD_BYTES: usize = 66;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Address {
+    pub(super) lid: u16,
+    pub(super) target: Qpn,
+    pub(super) initiator: Qpn,
+    /// Of the first packet that this end sends.
+    pub(super) psn: u32,
+    pub(super) srqn: Srqn,
+    /// All zeroes unless packets are to carry a GRH.
+    pub(super) gid: Gid,
+}
+
+impl Address {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let Self { lid, target, initiator, psn, srqn, gid } = self;
+        let (target, initiator, srqn, gid) = (target.get(), initiator.get(), srqn.get(), hex::encode(gid.0));
+        format!("{lid:04x}:{target:06x}:{initiator:06x}:{psn:06x}:{srqn:06x}:{gid}\0").into_bytes()
+    }
+
+    pub(super) fn decode(record: &[u8; RECORD_BYTES]) -> Result<Self> {
+        let text = String::from_utf8_lossy(record);
+        Self::parse(&text).with_context(|| format!("the peer is no XRC ping-pong: it sent {text:?}"))
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let fields: Vec<_> = text.trim_end_matches('\0').split(':').collect();
+        ensure!(
+            fields.iter().map(|field| field.len()).eq([4, 6, 6, 6, 6, 32]),
+            "the fields have the wrong widths"
+        );
+        let number = |index: usize| u32::from_str_radix(fields[index], 16);
+        Ok(Self {
+            lid: number(0)? as u16,
+            target: Qpn::new(number(1)?)?,
+            initiator: Qpn::new(number(2)?)?,
+            psn: number(3)?,
+            srqn: Srqn::new(number(4)?)?,
+            gid: Gid(hex::FromHex::from_hex(fields[5])?),
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { lid, target, initiator, psn, srqn, gid } = self;
+        let (target, initiator, srqn) = (target.get(), initiator.get(), srqn.get());
+        write!(
+            f,
+            "LID {lid:04x}, QPN RECV {target:06x} SEND {initiator:06x}, PSN {psn:06x}, SRQN {srqn:06x}, GID {gid}"
+        )
+    }
+}
