@@ -149,6 +149,18 @@ fn lost_interrupts_are_blamed_and_can_be_done_without() {
 }
 
 #[test]
+fn like_linux_runs_traffic_on_every_card() {
+    for card in ["cx2", "cx3", "cx3pro"] {
+        let rig = Rig::on(stepped(&format!("card={card}")), OpenOptions::new().like_linux());
+        assert_eq!(rig.card().census().qps, 4, "QP0 and QP1 of both ports");
+        let (domain, mut cq) = (rig.domain(), rig.cq(1));
+        let srq = rig.srq(&domain, &cq, 5..6);
+        rig.link(&domain, SendQueueConfig::new(1)).send(srq.number(), &[]);
+        assert_eq!(rig.tokens(&mut cq), [5]);
+    }
+}
+
+#[test]
 fn a_connectx_2_has_no_64_byte_entries() {
     let locator = stepped("card=cx2");
     assert_fails(OpenOptions::new().cqe_size(CqeSize::Bytes64).open(&locator), "only 32-byte");

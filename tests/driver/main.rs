@@ -1,15 +1,21 @@
 //! The driver, through its public API.
 //!
 //! A test that starts from `Rig::new` runs on the card that `MLX4_TEST_DEVICE` names, and without that on
-//! the model. A test that starts from `Rig::model` scripts or breaks the card, so it always has the model.
+//! the model. `MLX4_TEST_RESET` chooses that card's reset, and `MLX4_TEST_LIKE_LINUX` boots it as Linux would.
+//! A test that starts from `Rig::model` or `Rig::on` scripts or breaks the card, so it always has the model.
 
 mod bring_up;
 mod connections;
+mod events;
+mod fast_registration;
 mod limits;
 mod ownership;
 mod ports;
 mod properties;
+mod rdma;
 mod rig;
 mod sends;
+mod soak;
+mod unreliable;
 mod xrc;
 mod xrc_bugs;

@@ -1,10 +1,12 @@
 //! A booted card with an ACTIVE port, and the steps that most tests share.
 
+use std::os::fd::BorrowedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use mlx4_vfio::model::Card;
 use mlx4_vfio::*;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -21,6 +23,16 @@ pub fn stepped(options: &str) -> Locator {
 pub fn assert_fails<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>, text: &str) {
     let message = result.map_err(Into::into).unwrap_err().to_string();
     assert!(message.contains(text), "{message:?} lacks {text:?}");
+}
+
+pub fn bytes_of(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.size()];
+    region.read(0, &mut bytes).unwrap();
+    bytes
+}
+
+pub fn is_readable(descriptor: BorrowedFd<'_>) -> bool {
+    poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], PollTimeout::ZERO).unwrap() == 1
 }
 
 /// Declare it first, so that it is dropped last. It then requires a clean shutdown, and no broken rule.
@@ -161,6 +173,16 @@ impl Rig {
     #[track_caller]
     pub fn expect_event(&self, event: Event) {
         self.wait(|| std::iter::from_fn(|| self.device().next_event()).find(|&seen| seen == event));
+    }
+
+    /// Whether the CQ's descriptor is readable once the card has settled.
+    pub fn has_fired(&self, cq: &mut CompletionQueue) -> bool {
+        self.settle();
+        if self.locator.model().is_some() {
+            // This does the interrupt thread's work, which a virtual clock does not wait for.
+            self.device().next_event();
+        }
+        is_readable(cq.descriptor().unwrap())
     }
 
     /// Closes the device, for a test that expects that to fail.
