@@ -82,6 +82,8 @@ impl Routes {
         if flags.is_good_receive() {
             return self.receive(entry, Outcome::Received);
         }
+        // Every receive has a CQE, but most sends are unsignaled.
+        std::hint::cold_path();
         match (flags.is_send(), flags.opcode()) {
             (true, ERROR) => self.send(entry, Outcome::Failed),
             (true, code) if opcode::is_known(code) => self.send(entry, Outcome::Sent),

@@ -47,9 +47,10 @@ impl SrqLedger {
         Poster(&self.0)
     }
 
-    /// The poller's side. A ledger has only one. `poster_state` is the address of what a repost will need.
-    pub(crate) fn returner(&self, poster_state: usize) -> Returner {
-        Returner { ledger: self.clone(), tail: self.0.len() as u32 - 1, poster_state }
+    /// The poller's side. A ledger has only one. The addresses are those of what a repost will need: the
+    /// poster's own state, and WQEs of `stride` bytes each.
+    pub(crate) fn returner(&self, poster_state: usize, wqes: usize, stride: u32) -> Returner {
+        Returner { ledger: self.clone(), tail: self.0.len() as u32 - 1, poster_state, wqes, stride }
     }
 }
 
@@ -89,8 +90,10 @@ pub(crate) enum Taken {
 pub(crate) struct Returner {
     ledger: SrqLedger,
     tail: u32,
-    /// An address that is only ever prefetched.
+    /// This and `wqes` are only ever prefetched.
     poster_state: usize,
+    wqes: usize,
+    stride: u32,
 }
 
 impl Returner {
@@ -102,9 +105,11 @@ impl Returner {
     #[inline(always)]
     pub(crate) fn prefetch(&self, index: u16) {
         let address = |index: usize| self.ledger.0.as_ptr().wrapping_add(index).addr();
-        let index = usize::from(index);
         // In a full SRQ, the spare is the slot that completed before this one.
-        [address(index), address(index.wrapping_sub(1)), self.poster_state].into_iter().for_each(prefetch);
+        let index = usize::from(index);
+        let spare = index.wrapping_sub(1).min(self.ledger.0.len().saturating_sub(1));
+        let wqe = self.wqes + spare * self.stride as usize;
+        [address(index), address(spare), self.poster_state, wqe].into_iter().for_each(prefetch);
     }
 
     /// Ends the receive in slot `index`, if there is one. An owned buffer is left alone unless the

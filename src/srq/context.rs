@@ -143,12 +143,13 @@ impl<'a> Plan<'a> {
             object.depend_on(&region.object)?;
         }
         object.hold((mtt, record.clone()));
+        let wqes = memory.at(0, 0).addr().get();
         let list = WqeList::new(WorkRing::new(memory, 0, slots, stride), record, ledger);
 
         let parts = Box::<Parts<T>>::new_uninit();
         let membership = self.cq.join(
             queue,
-            Route::Srq(list.ledger.returner(parts.as_ptr().addr())),
+            Route::Srq(list.ledger.returner(parts.as_ptr().addr(), wqes, stride as u32)),
             self.depth.into(),
         )?;
         let mut shared =
