@@ -88,25 +88,24 @@ def main() -> int:
     peer_ids = [str(line["id"]) for line in measure(peer, "*", 1) if '"blueflame": true' not in json.dumps(line)]
     our_ids = [str(line["id"]) for line in measure(ours, args.glob, 1)]
 
+    def one_run(workload: str) -> tuple[float, float, float]:
+        rivals = [i for i in peer_ids if PEER_SUFFIX.sub("", i) == workload.removesuffix("/owned")]
+        theirs = min(nanoseconds(peer, rival, args.rounds) for rival in rivals)
+        return theirs, nanoseconds(floor, rivals[0], args.rounds), nanoseconds(ours, workload, args.rounds)
+
+    # A busy neighbour can last a minute, so the runs of one workload are spread over the whole time.
+    passes = [[one_run(workload) for workload in our_ids] for _ in range(args.runs)]
+
     version = output("dpkg-query", "-W", "-f=${Version}", "ibverbs-providers")
     print(f"CPU cost in ns an operation, without PCIe, on {cpu_name()}. The peer is rdma-core {version}.\n")
     print("| Workload | rdma-core | Floor | mlx4-vfio | Times faster | Target |\n|---|--:|--:|--:|--:|--:|")
     missed = 0
-    for workload in our_ids:
-        rivals = [i for i in peer_ids if PEER_SUFFIX.sub("", i) == workload.removesuffix("/owned")]
-        runs = [
-            (
-                min(nanoseconds(peer, rival, args.rounds) for rival in rivals),
-                nanoseconds(floor, rivals[0], args.rounds),
-                nanoseconds(ours, workload, args.rounds),
-            )
-            for _ in range(args.runs)
-        ]
+    for workload, *runs in zip(our_ids, *passes, strict=True):
         theirs, least, mine = (min(column) for column in zip(*runs, strict=True))
         target = next(target for pattern, target in TARGETS if fnmatch.fnmatchcase(workload, pattern))
         missed += theirs / mine < target
         verdict = f"{target:g}" if theirs / mine >= target else f"{target:g}, missed"
-        print(f"| `{workload}` | {theirs:.1f} | {least:.1f} | {mine:.1f} | {theirs / mine:.1f} | {verdict} |", flush=True)
+        print(f"| `{workload}` | {theirs:.1f} | {least:.1f} | {mine:.1f} | {theirs / mine:.1f} | {verdict} |")
     return 1 if args.check and missed else 0
 
 
