@@ -169,7 +169,14 @@ fn a_wrong_key_right_bound_or_domain_fails_and_changes_nothing() {
     assert_ne!(heir.key(), gone.key);
 
     let old = [local.destination(0, 8).unwrap()];
-    for (right, xrc) in ALL.iter().flat_map(|right| [(right, false), (right, true)]) {
+    let verbs: [(_, &dyn Fn(_) -> _); 5] = [
+        (RemoteAccess::READ, &|place| SendRequest::read(0, place, &old)),
+        (RemoteAccess::WRITE, &|place| SendRequest::inline(0, &[1; 8]).write_to(place)),
+        (RemoteAccess::WRITE, &|place| SendRequest::inline(0, &[1; 8]).write_to(place).immediate(1)),
+        (RemoteAccess::ATOMIC, &|place| SendRequest::fetch_add(0, place, 1, old[0])),
+        (RemoteAccess::ATOMIC, &|place| SendRequest::compare_swap(0, place, 0, 1, old[0])),
+    ];
+    for ((right, request), xrc) in verbs.into_iter().flat_map(|verb| [(verb, false), (verb, true)]) {
         let closed = exposed(&rig, 16, ALL - right);
         for (case, place, qp_rights) in [
             ("tag", RemoteAddress { key: open.key() ^ 1, ..open.remote() }, ALL),
@@ -179,11 +186,7 @@ fn a_wrong_key_right_bound_or_domain_fails_and_changes_nothing() {
             ("region's right", closed.remote(), ALL),
             ("QP's right", open.remote(), ALL - right),
         ] {
-            let outcome = Way::new(&rig, xrc, qp_rights).run(match right {
-                RemoteAccess::READ => SendRequest::read(0, place, &old),
-                RemoteAccess::WRITE => SendRequest::inline(0, &[1; 8]).write_to(place),
-                _ => SendRequest::fetch_add(0, place, 1, old[0]),
-            });
+            let outcome = Way::new(&rig, xrc, qp_rights).run(request(place));
             // The specification lets a card call an operation that the QP does not allow an invalid request.
             let is_allowed_too = qp_rights != ALL && outcome == Err(Syndrome::RemoteInvalidRequest);
             assert!(
