@@ -78,8 +78,8 @@ def positive(text: str) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("glob", nargs="?", default="*", help="the ids to run (default: all)")
-    parser.add_argument("--rounds", type=positive, default=300, help="rounds in one run (default: 300)")
-    parser.add_argument("--runs", type=positive, default=7, help="runs of each side (default: 7)")
+    parser.add_argument("--rounds", type=positive, default=200, help="rounds in one run (default: 200)")
+    parser.add_argument("--runs", type=positive, default=9, help="runs of each side (default: 9)")
     parser.add_argument("--check", action="store_true", help="exit 1 if a ratio is below its target")
     args = parser.parse_args()
 
