@@ -119,3 +119,21 @@ refused() {
     [ $status = 1 ] || fail "status $status from: $*"
     has /tmp/refusal "$pattern"
 }
+
+neighbour_is_active() { smpquery -D portinfo 0,1 2>&1 | grep -q 'LinkState:\.*Active'; }
+
+# Waits until a ping-pong server on the second card has its LID from opensm on the first, then asks
+# its QP0 and QP1 a question each.
+query_second_card() {
+    local lid
+    within 20 listens 18515
+    within 60 neighbour_is_active
+    within 20 port_is mlx4_0 ACTIVE
+    smpquery -D portinfo 0,1 >/tmp/answer
+    has /tmp/answer "^SMLid:\.*$(($(cat /sys/class/infiniband/mlx4_0/ports/1/lid)))$"
+    lid=$(sed -n 's/^Lid:\.*//p' /tmp/answer)
+    smpquery nodeinfo "$lid" >/tmp/answer
+    has /tmp/answer 'NodeType:\.*Channel Adapter'
+    perfquery "$lid" 1 >/tmp/answer
+    has /tmp/answer 'PortRcvPkts:\.*[1-9]'
+}

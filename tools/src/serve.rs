@@ -34,7 +34,7 @@ pub enum Command {
         /// The card's socket
         #[arg(long, value_name = "PATH")]
         socket: PathBuf,
-        /// fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, ...
+        #[arg(help = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, ...")]
         #[arg(value_parser = |text: &str| text.parse::<Fault>().map(|_| text.to_owned()))]
         fault: String,
     },

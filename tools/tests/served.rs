@@ -159,10 +159,10 @@ fn a_diff_ignores_numbers_and_finds_every_other_bit() {
     for (context, expected) in [
         ("06000077 01000009 00000091", &[][..]),
         ("07000040 01000005 00000080", &["log_size 0x6 | 0x7"]),
-        ("06000040 01000005 00000000 00000080", &["cqn set | 0", "unnamed@0xc absent | 0x80"]),
+        ("06000040 01000000 00000080 00000080", &["unnamed@0xc absent | 0x80", "xrcd set | 0"]),
     ] {
         let (status, text) = with_files(&[("a", &reference), ("b", &srq_trace(context))], "trace diff a b");
-        let lines = text.lines().filter_map(|line| line.strip_prefix("  SW2HW_SRQ"));
+        let lines = text.lines().filter_map(|line| line.strip_prefix("  SW2HW_SRQ/xrc"));
         let found: Vec<_> = lines.map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
         assert_eq!(found, expected);
         assert_eq!(status, Some((!expected.is_empty()).into()));
@@ -174,9 +174,11 @@ fn known_differences_must_each_explain_something() {
     let (a, b) = (srq_trace("06"), srq_trace("07"));
     for (known, status, expected) in [
         ("# A comment.\nSW2HW_* log_size,log_stride Sizes differ.", 0, "compared"),
-        ("SW2HW_SRQ log_stride Not this one.", 1, "differ in 1 places"),
-        ("SW2HW_SRQ log_size Sizes differ.\nINIT_HCA * Stale.", 1, "remove them: 2"),
-        ("SW2HW_SRQ log_size", 1, "needs subjects, fields and a reason"),
+        ("b:SW2HW_SRQ/plain log_size Only in b.", 0, "compared"),
+        ("c:SW2HW_SRQ/plain log_size Only in c.", 1, "differ in 1 places"),
+        ("SW2HW_SRQ/plain log_stride Not this one.", 1, "differ in 1 places"),
+        ("SW2HW_SRQ/plain log_size Sizes differ.\nINIT_HCA * Stale.", 1, "remove them: 2"),
+        ("SW2HW_SRQ/plain log_size", 1, "needs subjects, fields and a reason"),
     ] {
         let (code, text) =
             with_files(&[("a", &a), ("b", &b), ("known", known)], "trace diff a b --known known");

@@ -1,14 +1,13 @@
 # Linux's NVMe over RDMA, host and target on one card: the connection manager, fast registration
 # and invalidation, and IPoIB's multicast groups.
 
-in_guest() {
-    dmesg -c >/dev/null
-    linux_fabric
+# nvme_round_trip INTERFACE
+nvme_round_trip() {
     modprobe -a ib_ipoib nvmet-rdma nvme-rdma
     modprobe brd rd_nr=1 rd_size=8192
-    ip address add 192.0.2.1/24 dev ib0
-    ip link set ib0 up
-    within 30 grep -q 1 /sys/class/net/ib0/carrier
+    ip address add 192.0.2.1/24 dev "$1"
+    ip link set "$1" up
+    within 30 grep -q 1 "/sys/class/net/$1/carrier"
 
     mount -t configfs configfs /sys/kernel/config
     cd /sys/kernel/config/nvmet || exit
@@ -29,5 +28,11 @@ in_guest() {
     dd if=/dev/nvme0n1 bs=64K count=64 iflag=direct | cmp - data
     dd if=/dev/ram0 bs=1M count=4 | cmp - data
     echo 1 >/sys/class/nvme/nvme0/delete_controller
+}
+
+in_guest() {
+    dmesg -c >/dev/null
+    linux_fabric
+    nvme_round_trip ib0
     kernel_is_quiet
 }

@@ -6,7 +6,7 @@ is_sending() { [ "$(census 1 packets)" -gt $((packets + 1000)) ]; }
 in_guest() {
     dmesg -c >/dev/null
     use_vfio $CARD1
-    for flags in '--reset soft' '--reset reopen' '--reset function' --no-interrupts; do
+    for flags in '--reset soft' '--reset reopen' '--reset function' --no-interrupts --like-linux; do
         delivers mlx4ctl xrc -d $CARD1 $flags
     done
     for _ in $(seq 20); do mlx4ctl info -d $CARD1 --reset function >/dev/null; done

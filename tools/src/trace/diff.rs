@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use mlx4_model::layout::command::Command;
-use mlx4_model::layout::context::{QP_CONTEXT, mpt, qpc};
+use mlx4_model::layout::context::{QP_CONTEXT, mpt, qpc, srqc};
 use mlx4_model::layout::{Kind, wqe};
 
 use super::decode::{self, Value};
@@ -56,6 +56,8 @@ impl Summary {
                     let qpn = in_modifier & 0xff_ffff;
                     let subject = match &*name {
                         "SW2HW_MPT" => format!("{name}/{}", region_role(&mailbox.0)),
+                        "SW2HW_SRQ" if srqc::CQN.is_set(&mailbox.0) => format!("{name}/xrc"),
+                        "SW2HW_SRQ" => format!("{name}/plain"),
                         "CONF_SPECIAL_QP" => name,
                         _ if name.ends_with("_QP") && Command::by_opcode(opcode).is_some() => {
                             if name == "RST2INIT_QP" {
@@ -69,10 +71,10 @@ impl Summary {
                 }
                 Event::Send { qpn, service, wqe } => {
                     let opcode = wqe::control::OPCODE.get(&wqe.0);
-                    summary.add(
-                        format!("send-{opcode:#04x}/{}", role(&roles, qpn)),
-                        decode::send(service, &wqe.0),
-                    );
+                    let local =
+                        matches!(opcode as u8, wqe::opcode::FAST_REGISTER | wqe::opcode::LOCAL_INVALIDATE);
+                    let role = if local { "local".into() } else { role(&roles, qpn) };
+                    summary.add(format!("send-{opcode:#04x}/{role}"), decode::send(service, &wqe.0));
                 }
                 Event::Receive { qpn, srqn, wqe } => {
                     let queue = if srqn.is_some() { "srq" } else { "rq" };
@@ -136,6 +138,8 @@ fn qp_role(context: &[u8]) -> String {
     let role = match service {
         wqe::service::XRC if qpc::XRCD.is_set(context) => "-target",
         wqe::service::XRC => "-initiator",
+        wqe::service::MLX => "",
+        _ if qpc::FAST_REGISTER.is_set(context) => "-fast",
         _ if qpc::USES_SRQ.is_set(context) => "-srq",
         _ => "",
     };
@@ -174,8 +178,13 @@ impl Known {
             .collect()
     }
 
-    fn explains(&self, subject: &str, field: &str) -> bool {
-        matches(&self.subjects, subject) && matches(&self.fields, field)
+    /// A line that starts with `NAME:` is only for the trace of that name.
+    fn explains(&self, trace: &Path, subject: &str, field: &str) -> bool {
+        let (applies, subjects) = match self.subjects.split_once(':') {
+            Some((name, subjects)) => (trace.file_stem().is_some_and(|stem| stem == name), subjects),
+            None => (true, &*self.subjects),
+        };
+        applies && matches(subjects, subject) && matches(&self.fields, field)
     }
 }
 
@@ -199,7 +208,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
         let (first, second) = (args.reference.display(), path.display());
         writeln!(out, "{first} | {second}: {fields} fields of {subjects} subjects compared")?;
         for (subject, field, [theirs, ours]) in reference.differences(&summary) {
-            match known.iter_mut().find(|known| known.explains(subject, field)) {
+            match known.iter_mut().find(|known| known.explains(path, subject, field)) {
                 Some(known) => known.used = true,
                 None => {
                     unexplained += 1;
