@@ -44,6 +44,10 @@ layout! {
         /// Of the size in MiB.
         0x49 => log_uar_area: u8,
         0x4b => log_smallest_page: u8,
+        /// Bit 7.
+        0x4c => blueflame: u8,
+        /// Bits 4:0.
+        0x4d => log_blueflame_bytes: u8,
         0x51 => gather_entries: u8,
         0x52 => send_wqe_bytes: U16,
         0x55 => scatter_entries: u8,
@@ -205,6 +209,8 @@ pub struct Capabilities {
     /// If not zero, the EQ table has this many entries, shared by all of the card's functions.
     pub(crate) system_eqs: u32,
     pub(crate) uars: u32,
+    /// Of one BlueFlame register, if the card has them.
+    pub(crate) blueflame_bytes: Option<u32>,
     pub(crate) counters: u32,
     pub(crate) software_cq_init: bool,
     pub(crate) type_2_windows: bool,
@@ -273,6 +279,7 @@ impl Capabilities {
             max_eqs: 1 << low(raw.log_eqs),
             system_eqs,
             uars: count(raw.log_uar_area, 11) * ((1 << 20) / PAGE as u32),
+            blueflame_bytes: (raw.blueflame & 0x80 != 0).then(|| count(raw.log_blueflame_bytes, 12)),
             counters: raw.counters.get(),
             software_cq_init: raw.more_features.get() & SOFTWARE_CQ_INIT != 0,
             type_2_windows: raw.memory_features.get() & TYPE_2_WINDOWS != 0,

@@ -6,21 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::init_hca::InitHca;
-use super::{CqeSize, Device, Identity, OpenOptions};
-use crate::agent::{self, Agent};
+use super::{CqeSize, Device, Identity, OpenOptions, ports};
 use crate::cmd::opcode::{CLOSE_HCA, INIT_HCA, MAP_FA, MOD_STAT_CFG, RUN_FW, UNMAP_FA};
 use crate::cmd::{Capabilities, Command, Features, Firmware, FirmwareInfo, FirmwareVersion, query_board_id};
 use crate::eq::{Events, Interrupts};
 use crate::error::{Error, Result};
-use crate::hca::{Hca, Multicast, Pools, Uars};
+use crate::hca::{Hca, Uars};
 use crate::icm::{Icm, Layout};
 use crate::ids::MASK_24;
 use crate::platform::Platform;
 use crate::platform::pci::DEVICE_ID;
-use crate::port::{self, NodeInfo};
+use crate::port::NodeInfo;
 use crate::stage::Stage;
-
-const UAR_BAR: u8 = 2;
 
 pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions) -> Result<Device> {
     let start = platform.now();
@@ -48,38 +45,22 @@ pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions) -> Res
 
     let icm = stages.run(Stage::MapIcm, || Icm::map(&firmware, layout, &caps.reserved))?;
 
-    let (bar, uars) = stages.run(Stage::InitHca, || {
+    let uars = stages.run(Stage::InitHca, || {
         firmware.send(Command::new(INIT_HCA, 0), &InitHca::new(&icm.layout, &caps, cqe_size))?;
         firmware.on_shutdown(Stage::InitHca, Command::new(CLOSE_HCA, 0));
         caps.correct_after_init(&firmware)?;
-        let bar = platform.map_bar(UAR_BAR)?;
-        Ok((bar.clone(), Uars::new(bar, &caps)?))
+        Uars::new(&*platform, &caps, options.blueflame)
     })?;
 
     let interrupts =
         Interrupts { enabled: options.interrupts, completion_vectors: options.completion_vectors };
     let events =
-        stages.run(Stage::EventQueues, || Events::start(&firmware, &icm, &caps, &bar, interrupts))?;
+        stages.run(Stage::EventQueues, || Events::start(&firmware, &icm, &caps, &uars.bar, interrupts))?;
 
-    let (pools, multicast) = (Pools::new(&icm, &caps), Multicast::new(icm.layout.multicast));
-    let hca =
-        Arc::new(Hca { events, firmware, icm, caps, pools, uars, multicast, cqe_bytes: cqe_size as usize });
+    let hca = Arc::new(Hca::new(firmware, icm, caps, uars, events, cqe_size as usize));
     let (agent, identity) =
-        stages.run(Stage::Ports, || Ok((start_ports(&hca, options)?, identify(&hca.firmware, version)?)))?;
+        stages.run(Stage::Ports, || Ok((ports::start(&hca, options)?, identify(&hca.firmware, version)?)))?;
     Ok(Device { agent, hca, identity, stages: stages.times })
-}
-
-fn start_ports(hca: &Arc<Hca>, options: &OpenOptions) -> Result<Option<Agent>> {
-    if options.take_special_qps {
-        agent::take_special_qps(hca)?;
-    }
-    let mut ports = Vec::new();
-    for number in 1..=hca.caps.ports {
-        ports.extend(port::configure(&hca.firmware, number)?.then_some(number));
-    }
-    let agent = options.take_special_qps.then(|| Agent::start(hca, &ports)).transpose()?;
-    ports.iter().try_for_each(|&number| port::start(&hca.firmware, number))?;
-    Ok(agent)
 }
 
 struct Stages<'a> {

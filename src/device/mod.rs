@@ -2,7 +2,9 @@
 
 mod bring_up;
 mod init_hca;
+mod management;
 mod options;
+mod ports;
 mod reset;
 
 use std::os::fd::BorrowedFd;

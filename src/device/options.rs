@@ -1,5 +1,6 @@
 //! The choices that are made when a device is opened.
 
+use super::ports::PortOptions;
 use super::{Device, Reset, bring_up};
 use crate::error::Result;
 use crate::icm::Profile;
@@ -24,7 +25,8 @@ pub struct OpenOptions {
     pub(super) cqe_size: Option<CqeSize>,
     pub(super) interrupts: bool,
     pub(super) completion_vectors: u8,
-    pub(super) take_special_qps: bool,
+    pub(super) blueflame: bool,
+    pub(super) ports: PortOptions,
     pub(super) tracer: Tracer,
 }
 
@@ -36,7 +38,8 @@ impl Default for OpenOptions {
             cqe_size: None,
             interrupts: true,
             completion_vectors: 3,
-            take_special_qps: false,
+            blueflame: false,
+            ports: PortOptions::default(),
             tracer: Tracer::default(),
         }
     }
@@ -60,13 +63,17 @@ impl OpenOptions {
         interrupts: bool,
         /// Sets how many MSI-X vectors CQs are spread over, if the card has that many EQs. The default is 3.
         completion_vectors: u8,
+        /// Sets whether a lone request is written into the card, which spares it a read from host memory. The
+        /// default is no: it needs root, and a kernel that lets sysfs map a BAR of a function on vfio-pci.
+        blueflame: bool,
     }
 
     /// Boots the card as Linux would, for one that does not run otherwise: with [`Profile::linux`], and with QP0
     /// and QP1 taken from the firmware. A thread then answers subnet managers until the [`Device`] is dropped.
     #[must_use]
-    pub fn like_linux(self) -> Self {
-        Self { profile: Profile::linux(), take_special_qps: true, ..self }
+    pub fn like_linux(mut self) -> Self {
+        self.ports.take_special_qps = true;
+        self.profile(Profile::linux())
     }
 
     /// Has `observer` told of every reset, configuration access and firmware command. It runs while the

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 pub(crate) use multicast::Multicast;
 pub(crate) use object::{Object, Parent};
-pub(crate) use uar::{Uar, Uars};
+pub(crate) use uar::*;
 
 use crate::cmd::{Capabilities, Firmware};
 use crate::dma::{DmaBuf, PAGE};
@@ -58,6 +58,18 @@ pub(crate) struct Hca {
 }
 
 impl Hca {
+    pub(crate) fn new(
+        firmware: Firmware,
+        icm: Icm,
+        caps: Capabilities,
+        uars: Uars,
+        events: Events,
+        cqe_bytes: usize,
+    ) -> Self {
+        let (pools, multicast) = (Pools::new(&icm, &caps), Multicast::new(icm.layout.multicast));
+        Self { events, firmware, icm, caps, pools, uars, multicast, cqe_bytes }
+    }
+
     /// A number from `pool`, with context memory behind it.
     pub(crate) fn backed_number(&self, pool: &Arc<Numbers>, kind: Kind) -> Result<Number> {
         let number = pool.allocate()?;

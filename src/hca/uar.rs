@@ -6,21 +6,26 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use crate::cmd::Capabilities;
 use crate::dma::PAGE;
 use crate::error::{Error, Result};
-use crate::platform::{Bar, Doorbell};
+use crate::platform::{Bar, Doorbell, Platform};
 
+const UAR_BAR: u8 = 2;
 /// These pages hold EQ doorbells, though the card reports only a few of them as reserved.
 const EQ_PAGES: u32 = 128;
 const SEND_DOORBELL: u64 = 0x14;
 const CQ_DOORBELL: u64 = 0x20;
 
 pub(crate) struct Uars {
-    bar: Bar,
+    pub(crate) bar: Bar,
     pages: Range<u32>,
     dealt: AtomicU32,
 }
 
 impl Uars {
-    pub(crate) fn new(bar: Bar, caps: &Capabilities) -> Result<Self> {
+    pub(crate) fn new(platform: &dyn Platform, caps: &Capabilities, blueflame: bool) -> Result<Self> {
+        let bar = match caps.blueflame_bytes.filter(|_| blueflame) {
+            Some(_) => platform.map_combining_bar(UAR_BAR, u64::from(caps.uars) * PAGE as u64)?.0,
+            None => platform.map_bar(UAR_BAR)?,
+        };
         let pages = EQ_PAGES.max(caps.reserved.uars)..caps.uars;
         if pages.is_empty() || u64::from(caps.uars) * PAGE as u64 > bar.len() {
             let (count, bytes) = (caps.uars, bar.len());

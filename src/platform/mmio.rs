@@ -22,7 +22,7 @@ pub(crate) trait RemoteBar: Send + Sync {
 #[derive(Clone)]
 enum Access {
     Mapped { base: NonNull<u8>, _mapping: Arc<dyn Send + Sync> },
-    Remote(Arc<dyn RemoteBar>),
+    Remote { bar: Arc<dyn RemoteBar>, start: u64 },
 }
 
 /// One base address register's window. As on the bus, a read outside it gives all ones, and a write is lost.
@@ -58,7 +58,19 @@ impl Bar {
 
     #[cfg_attr(not(feature = "model"), expect(dead_code))]
     pub(super) fn remote(bar: impl RemoteBar + 'static, len: u64) -> Self {
-        Self { access: Access::Remote(Arc::new(bar)), len }
+        Self { access: Access::Remote { bar: Arc::new(bar), start: 0 }, len }
+    }
+
+    /// The part before `boundary`, and the rest.
+    pub(super) fn split(self, boundary: u64) -> (Self, Self) {
+        let boundary = boundary.min(self.len);
+        let mut rest = Self { access: self.access.clone(), len: self.len - boundary };
+        match &mut rest.access {
+            // SAFETY: the boundary is within the mapping, or at its end.
+            Access::Mapped { base, .. } => *base = unsafe { base.add(boundary as usize) },
+            Access::Remote { start, .. } => *start += boundary,
+        }
+        (Self { len: boundary, ..self }, rest)
     }
 
     pub(crate) fn len(&self) -> u64 {
@@ -100,8 +112,8 @@ impl Bar {
 
     fn read_remote(&self, offset: u64) -> u32 {
         let mut bytes = Self::ALL_ONES.to_be_bytes();
-        if let (Access::Remote(bar), true) = (&self.access, self.holds::<u32>(offset)) {
-            bar.read(offset, &mut bytes);
+        if let (Access::Remote { bar, start }, true) = (&self.access, self.holds::<u32>(offset)) {
+            bar.read(start + offset, &mut bytes);
         }
         u32::from_be_bytes(bytes)
     }
@@ -121,8 +133,8 @@ impl Bar {
         if let Some(register) = self.address::<WO<T>>(offset) {
             // SAFETY: the register is mapped and aligned. The IOMMU confines what the card does in response.
             unsafe { register.as_ref().write(value) }
-        } else if let (Access::Remote(bar), true) = (&self.access, self.holds::<T>(offset)) {
-            bar.write(offset, value.as_bytes());
+        } else if let (Access::Remote { bar, start }, true) = (&self.access, self.holds::<T>(offset)) {
+            bar.write(start + offset, value.as_bytes());
         }
     }
 

@@ -21,7 +21,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub use locator::Locator;
 pub(crate) use memory::{HUGE_PAGE, HostMemory};
-pub(crate) use mmio::{Bar, Doorbell};
+pub(crate) use mmio::*;
 pub(crate) use vmm_sys_util::eventfd::EventFd;
 
 use crate::error::Result;
@@ -33,6 +33,11 @@ pub(crate) trait Platform: Send + Sync {
     fn config_write(&self, offset: usize, from: &[u8]) -> Result<()>;
 
     fn map_bar(&self, index: u8) -> Result<Bar>;
+
+    /// In place of [`Platform::map_bar`]: the BAR up to `boundary`, and the rest of it with write combining.
+    fn map_combining_bar(&self, index: u8, boundary: u64) -> Result<(Bar, Bar)> {
+        Ok(self.map_bar(index)?.split(boundary))
+    }
 
     /// Resets the function by PCI's own means, and restores its configuration.
     fn reset_function(&self) -> Result<()>;

@@ -4,16 +4,19 @@
 //! the model. `MLX4_TEST_RESET` chooses that card's reset, and `MLX4_TEST_LIKE_LINUX` boots it as Linux would.
 //! A test that starts from `Rig::model` or `Rig::on` scripts or breaks the card, so it always has the model.
 
+mod blueflame;
 mod bring_up;
 mod connections;
 mod events;
 mod fast_registration;
 mod limits;
+mod management;
 mod ownership;
 mod ports;
 mod properties;
 mod rdma;
 mod rig;
+mod roce;
 mod sends;
 mod soak;
 mod unreliable;

@@ -7,6 +7,8 @@ use anyhow::{Result, anyhow, bail};
 use mlx4_vfio::{Device, Error, Locator, OpenOptions, Profile, Reset, Stage};
 use serde::Serialize;
 
+use crate::capture::CaptureArgs;
+use crate::port_type::PortTypeArgs;
 use crate::terminal::{catch_interrupts, progress};
 
 #[derive(clap::Args)]
@@ -28,15 +30,22 @@ pub struct CardArgs {
     /// Record every reset, configuration access and command, for `mlx4ctl trace`
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Write lone requests into the card, through sysfs's mapping of BAR2. Needs root
+    #[arg(long)]
+    pub blueflame: bool,
+    #[command(flatten)]
+    port_types: PortTypeArgs,
+    #[command(flatten)]
+    capture: CaptureArgs,
 }
 
 /// What a result was measured on. It heads every report.
 #[derive(Clone, Serialize)]
 pub struct Origin {
-    device: String,
+    pub device: String,
     /// If so, no rate in the report is a card's.
     pub model: bool,
-    firmware: String,
+    pub firmware: String,
 }
 
 impl fmt::Display for Origin {
@@ -53,6 +62,16 @@ impl CardArgs {
         enlarge: impl FnOnce(Profile) -> Profile,
         job: impl FnOnce(&Device, Origin) -> Result<T>,
     ) -> Result<T> {
+        self.run_with(|options| options, enlarge, job)
+    }
+
+    /// Like [`CardArgs::run`], for a command that has options of its own.
+    pub fn run_with<T>(
+        &self,
+        adjust: impl FnOnce(OpenOptions) -> OpenOptions,
+        enlarge: impl FnOnce(Profile) -> Profile,
+        job: impl FnOnce(&Device, Origin) -> Result<T>,
+    ) -> Result<T> {
         catch_interrupts()?;
         let locator = self.device.clone().map_or_else(Locator::discover, Ok)?;
         let (options, profile) = match self.like_linux {
@@ -60,6 +79,8 @@ impl CardArgs {
             false => (OpenOptions::new(), Profile::default()),
         };
         let mut options = options.profile(enlarge(profile)).reset(self.reset).interrupts(!self.no_interrupts);
+        options = adjust(self.port_types.apply(options.blueflame(self.blueflame)));
+        self.capture.start(&locator)?;
         if let Some(path) = &self.trace {
             options = options.trace(crate::trace::recorder(path)?);
         }

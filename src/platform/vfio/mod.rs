@@ -1,5 +1,6 @@
 //! A real card, through Linux's `vfio-pci` and its type 1 IOMMU container.
 
+mod combining;
 mod ioctl;
 
 use std::collections::BTreeMap;
@@ -124,6 +125,10 @@ impl Platform for Vfio {
         // A child's copy of the mapping would keep the card open after we have closed it.
         let map = map.and_then(|map| map.advise(Advice::DontFork).map(|()| map));
         Ok(Bar::mapped(map.map_err(Error::io(format!("mapping BAR{index}")))?, self.opened()?.clone()))
+    }
+
+    fn map_combining_bar(&self, index: u8, boundary: u64) -> Result<(Bar, Bar)> {
+        combining::map(&self.path, index, boundary, self.opened()?)
     }
 
     fn reset_function(&self) -> Result<()> {

@@ -1,0 +1,1 @@
+//! QP0 and QP1, for the user.

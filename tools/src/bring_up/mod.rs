@@ -1,0 +1,12 @@
+//! Bringing a card up, step by step.
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+impl Command {
+    pub fn run(&self) -> Result<()> {
+        match *self {}
+    }
+}

@@ -1,0 +1,12 @@
+//! `mlx4ctl ipoib`.
+
+use anyhow::Result;
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+impl Command {
+    pub fn run(&self) -> Result<()> {
+        match *self {}
+    }
+}
