@@ -113,23 +113,24 @@ mod registrar;
 
 mod device;
 
-#[allow(unused_imports)]
-pub use agent::*;
-pub use cmd::*;
+pub use cmd::{Capabilities, Features, FirmwareVersion};
 pub use cq::{Completion, CompletionQueue, CqConfig, DatagramSource, Notify, Operation};
-pub use device::*;
+pub use device::{CqeSize, Device, Identity, OpenOptions, Reset, Usage};
 pub use eq::{Event, QpFault};
 pub use error::{BadCompletion, BoundsError, Error, PostError, Result, Syndrome, WorkError};
 pub use icm::Profile;
-pub use ids::*;
+pub use ids::{Gid, Qpn, Srqn};
 pub use ledger::CqHandle;
 /// The card in software.
 #[cfg(feature = "model")]
 pub use mlx4_model as model;
 pub use mr::{Destination, FastRegion, Piece, ProtectionDomain, Region, RemoteAccess, RemoteAddress, Source};
-pub use platform::*;
-pub use port::*;
-pub use qp::*;
+pub use platform::Locator;
+pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortInfo, PortState};
+pub use qp::{
+    AddressHandle, DatagramAddress, GlobalRoute, Grh, QpAttributes, QpState, QpStatus, QueuePair, RcBatch,
+    RcQp, Receives, SendQueueConfig, SendRequest, UcBatch, UcQp, UdBatch, UdQp,
+};
 pub use registrar::Registrar;
 pub use srq::{
     ForeignTicket, OwnedSrq, OwnedSrqConfig, ReceiveBatch, RepostBatch, Srq, SrqConfig, SrqHandle, SrqStatus,

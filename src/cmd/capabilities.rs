@@ -48,6 +48,8 @@ layout! {
         0x4c => blueflame: u8,
         /// Bits 4:0.
         0x4d => log_blueflame_bytes: u8,
+        /// Bits 5:0.
+        0x4e => log_blueflames_per_page: u8,
         0x51 => gather_entries: u8,
         0x52 => send_wqe_bytes: U16,
         0x55 => scatter_entries: u8,
@@ -167,6 +169,13 @@ pub(crate) struct EntrySizes {
     pub(crate) mtt: u16,
 }
 
+/// The size of a BlueFlame register, and how many a page has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BlueFlameShape {
+    pub(crate) bytes: u32,
+    pub(crate) per_page: u32,
+}
+
 /// What a card says it can do at most. The [`Profile`](crate::Profile) decides how much of it is set up.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -209,8 +218,7 @@ pub struct Capabilities {
     /// If not zero, the EQ table has this many entries, shared by all of the card's functions.
     pub(crate) system_eqs: u32,
     pub(crate) uars: u32,
-    /// Of one BlueFlame register, if the card has them.
-    pub(crate) blueflame_bytes: Option<u32>,
+    pub(crate) blueflame: Option<BlueFlameShape>,
     pub(crate) counters: u32,
     pub(crate) software_cq_init: bool,
     pub(crate) type_2_windows: bool,
@@ -279,7 +287,14 @@ impl Capabilities {
             max_eqs: 1 << low(raw.log_eqs),
             system_eqs,
             uars: count(raw.log_uar_area, 11) * ((1 << 20) / PAGE as u32),
-            blueflame_bytes: (raw.blueflame & 0x80 != 0).then(|| count(raw.log_blueflame_bytes, 12)),
+            blueflame: (raw.blueflame & 0x80 != 0).then(|| {
+                let bytes = count(raw.log_blueflame_bytes, 12);
+                // Old firmware claims more than fit in a page.
+                BlueFlameShape {
+                    bytes,
+                    per_page: count(raw.log_blueflames_per_page, 12).min(PAGE as u32 / bytes),
+                }
+            }),
             counters: raw.counters.get(),
             software_cq_init: raw.more_features.get() & SOFTWARE_CQ_INIT != 0,
             type_2_windows: raw.memory_features.get() & TYPE_2_WINDOWS != 0,

@@ -8,8 +8,8 @@ mod identity;
 pub(crate) mod opcode;
 mod status;
 
+pub(crate) use capabilities::{BlueFlameShape, EntrySizes, Reserved};
 pub use capabilities::{Capabilities, Features};
-pub(crate) use capabilities::{EntrySizes, Reserved};
 pub(crate) use channel::{Channel, Command, ready_for_first_command};
 pub(crate) use firmware::Firmware;
 pub(crate) use health::ErrorBuffer;

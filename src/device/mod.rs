@@ -2,7 +2,6 @@
 
 mod bring_up;
 mod init_hca;
-mod management;
 mod options;
 mod ports;
 mod reset;
@@ -20,6 +19,7 @@ use crate::cq::{CompletionQueue, CqConfig};
 use crate::eq::Event;
 use crate::error::{Error, Result};
 use crate::hca::Hca;
+use crate::icm::Kind;
 use crate::mr::ProtectionDomain;
 use crate::port::Port;
 use crate::stage::Stage;
@@ -53,6 +53,10 @@ pub struct Usage {
     pub pinned_bytes: u64,
     /// The part of that which is in use, with the firmware's and the context tables'.
     pub dma_bytes: u64,
+    /// The part of that which backs the context tables. It grows with the most objects that there have been.
+    pub table_bytes: u64,
+    /// The part of that which holds the contexts of the objects below. The card caches these.
+    pub context_bytes: u64,
     /// Queue pairs.
     pub qps: u32,
     /// Shared receive queues.
@@ -101,14 +105,19 @@ impl Device {
 
     /// What it holds now.
     pub fn usage(&self) -> Usage {
-        let (dma, pools) = (&self.hca.firmware.dma, &self.hca.pools);
+        let Hca { firmware, icm, pools, .. } = &*self.hca;
+        let counts = [&pools.qps, &pools.srqs, &pools.cqs, &pools.mpts].map(|pool| pool.in_use());
+        let each = [Kind::Qp, Kind::Srq, Kind::Cq, Kind::Mpt].map(|kind| icm.context_bytes(kind));
+        let [qps, srqs, cqs, regions] = counts;
         Usage {
-            pinned_bytes: dma.pinned_bytes(),
-            dma_bytes: dma.bytes_in_use(),
-            qps: pools.qps.in_use(),
-            srqs: pools.srqs.in_use(),
-            cqs: pools.cqs.in_use(),
-            regions: pools.mpts.in_use(),
+            pinned_bytes: firmware.dma.pinned_bytes(),
+            dma_bytes: firmware.dma.bytes_in_use(),
+            table_bytes: icm.lent_bytes(),
+            context_bytes: counts.into_iter().zip(each).map(|(count, bytes)| u64::from(count) * bytes).sum(),
+            qps,
+            srqs,
+            cqs,
+            regions,
         }
     }
 

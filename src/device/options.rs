@@ -63,8 +63,10 @@ impl OpenOptions {
         interrupts: bool,
         /// Sets how many MSI-X vectors CQs are spread over, if the card has that many EQs. The default is 3.
         completion_vectors: u8,
-        /// Sets whether a lone request is written into the card, which spares it a read from host memory. The
-        /// default is no: it needs root, and a kernel that lets sysfs map a BAR of a function on vfio-pci.
+        /// Sets whether to use BlueFlame, which writes a request into the card and so spares it a read from host
+        /// memory. It serves inline requests and reads of up to 256 bytes that are posted outside a batch, on
+        /// as many QPs as the card has registers (7168). The default is no: it needs root, and a kernel that
+        /// lets sysfs map a BAR of a function on vfio-pci.
         blueflame: bool,
     }
 

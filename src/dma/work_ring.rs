@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{DmaBuf, barrier};
 
@@ -108,8 +108,8 @@ impl<const MIN: usize> Slot<'_, MIN> {
     }
 
     #[inline(always)]
-    pub(crate) fn byte(&self, offset: usize) -> u8 {
-        // SAFETY: `at` checked the range, and the card never writes a work ring.
-        unsafe { self.at(offset, 1).read() }
+    pub(crate) fn get<T: FromBytes>(&self, offset: usize) -> T {
+        // SAFETY: `at` checked the range, any bytes are a `T`, and the card never writes a work ring.
+        unsafe { self.at(offset, size_of::<T>()).cast().read_unaligned() }
     }
 }

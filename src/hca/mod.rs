@@ -1,14 +1,16 @@
 //! The running adapter, which every handle keeps alive, and the life of an object that it owns.
 
+mod blueflame;
 mod multicast;
 mod object;
 mod uar;
 
 use std::sync::Arc;
 
+pub(crate) use blueflame::BlueFlame;
 pub(crate) use multicast::Multicast;
 pub(crate) use object::{Object, Parent};
-pub(crate) use uar::*;
+pub(crate) use uar::{Uar, Uars};
 
 use crate::cmd::{Capabilities, Firmware};
 use crate::dma::{DmaBuf, PAGE};

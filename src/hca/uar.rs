@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use super::blueflame::{BlueFlame, Registers};
 use crate::cmd::Capabilities;
 use crate::dma::PAGE;
 use crate::error::{Error, Result};
@@ -18,22 +19,33 @@ pub(crate) struct Uars {
     pub(crate) bar: Bar,
     pages: Range<u32>,
     dealt: AtomicU32,
+    registers: Option<Registers>,
 }
 
 impl Uars {
     pub(crate) fn new(platform: &dyn Platform, caps: &Capabilities, blueflame: bool) -> Result<Self> {
-        let bar = match caps.blueflame_bytes.filter(|_| blueflame) {
-            Some(_) => platform.map_combining_bar(UAR_BAR, u64::from(caps.uars) * PAGE as u64)?.0,
-            None => platform.map_bar(UAR_BAR)?,
+        let (pages, end) = (EQ_PAGES.max(caps.reserved.uars)..caps.uars, u64::from(caps.uars) * PAGE as u64);
+        let (bar, registers) = match caps.blueflame {
+            _ if !blueflame => (platform.map_bar(UAR_BAR)?, None),
+            Some(shape) => {
+                let (bar, combining) = platform.map_combining_bar(UAR_BAR, end)?;
+                (bar, Some(Registers::new(combining, shape, pages.clone())))
+            }
+            None => return Err(Error::Unsupported("this card has no BlueFlame; do without it".into())),
         };
-        let pages = EQ_PAGES.max(caps.reserved.uars)..caps.uars;
-        if pages.is_empty() || u64::from(caps.uars) * PAGE as u64 > bar.len() {
+        if pages.is_empty() || end > bar.len() {
             let (count, bytes) = (caps.uars, bar.len());
             return Err(Error::Unsupported(format!(
                 "the card has {count} UAR pages in a BAR of {bytes} bytes; check LOG_BAR_SIZE with mstconfig"
             )));
         }
-        Ok(Self { bar, pages, dealt: AtomicU32::new(0) })
+        Ok(Self { bar, pages, dealt: AtomicU32::new(0), registers })
+    }
+
+    /// A register for one QP, if the device was opened for that.
+    pub(crate) fn blueflame(&self) -> Option<(Uar, BlueFlame)> {
+        let register = self.registers.as_ref()?.take()?;
+        Some((Uar { bar: self.bar.clone(), index: register.uar }, register))
     }
 
     /// Pages are dealt in turn, and shared once all are taken: a doorbell is one store, so sharing is safe.

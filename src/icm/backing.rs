@@ -49,6 +49,16 @@ impl Icm {
             .try_for_each(|table| self.back_table(firmware, table, numbers.clone()))
     }
 
+    /// The host memory behind the tables.
+    pub(crate) fn lent_bytes(&self) -> u64 {
+        lock(&self.blocks).values().map(|block| block.len() as u64).sum()
+    }
+
+    /// What one object takes of it.
+    pub(crate) fn context_bytes(&self, kind: Kind) -> u64 {
+        self.layout.tables(kind).iter().map(|table| table.entry_bytes).sum()
+    }
+
     pub(super) fn back_table(&self, firmware: &Firmware, table: Table, entries: Range<u32>) -> Result<()> {
         let mut address = table.address(entries.start);
         while address < table.address(entries.end) {

@@ -1,6 +1,7 @@
 //! The names of devices.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use super::Platform;
@@ -30,7 +31,7 @@ enum Place {
     #[cfg(feature = "model")]
     Model(Card),
     #[cfg(feature = "model")]
-    Socket(std::path::PathBuf),
+    Socket(PathBuf),
 }
 
 impl Locator {
@@ -51,6 +52,17 @@ impl Locator {
     /// Whether the card is software, so that no rate measured on it is a card's.
     pub fn is_model(&self) -> bool {
         !matches!(self.0, Place::Pci(_) | Place::Nth(_))
+    }
+
+    /// The card's directory in sysfs, which has its PCIe link and its NUMA node. A model has none.
+    pub fn sysfs_path(&self) -> Option<PathBuf> {
+        let sysfs = Sysfs::host();
+        match self.0 {
+            Place::Pci(address) => Some(sysfs.path(address)),
+            Place::Nth(index) => sysfs.cards_on_vfio().get(index).map(|&address| sysfs.path(address)),
+            #[cfg(feature = "model")]
+            _ => None,
+        }
     }
 
     /// The model, if it runs in this process.

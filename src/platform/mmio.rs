@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use memmap2::MmapRaw;
 use volatile_register::{RO, WO};
+use zerocopy::{Immutable, IntoBytes};
 
 use super::HostMemory;
 use crate::error::{Error, Result};
@@ -129,12 +130,26 @@ impl Bar {
 
     /// One store of a value that is already in the card's byte order.
     #[inline(never)]
-    fn write<T: Copy + zerocopy::IntoBytes + zerocopy::Immutable>(&self, offset: u64, value: T) {
+    fn write<T: Copy + IntoBytes + Immutable>(&self, offset: u64, value: T) {
         if let Some(register) = self.address::<WO<T>>(offset) {
             // SAFETY: the register is mapped and aligned. The IOMMU confines what the card does in response.
             unsafe { register.as_ref().write(value) }
         } else if let (Access::Remote { bar, start }, true) = (&self.access, self.holds::<T>(offset)) {
             bar.write(start + offset, value.as_bytes());
+        }
+    }
+
+    /// One store for each word, in rising order, which `memcpy` does not promise. They are in the card's byte order.
+    pub(crate) fn write_burst(&self, offset: u64, words: &[u64]) {
+        let last = offset.saturating_add(size_of_val(words).saturating_sub(8) as u64);
+        match (&self.access, self.address::<u64>(offset)) {
+            _ if !self.holds::<u64>(last) => {}
+            (Access::Remote { bar, start }, _) => bar.write(start + offset, words.as_bytes()),
+            (_, None) => {}
+            (_, Some(first)) => words.iter().enumerate().for_each(|(index, &word)| {
+                // SAFETY: the first word and the last are mapped and aligned.
+                unsafe { first.add(index).write_volatile(word) }
+            }),
         }
     }
 

@@ -21,7 +21,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 pub use locator::Locator;
 pub(crate) use memory::{HUGE_PAGE, HostMemory};
-pub(crate) use mmio::*;
+pub(crate) use mmio::{Bar, Doorbell};
 pub(crate) use vmm_sys_util::eventfd::EventFd;
 
 use crate::error::Result;

@@ -8,7 +8,7 @@ use super::{QpAttributes, QpState, QpStatus, Role};
 use crate::cmd::Command;
 use crate::cmd::opcode::*;
 use crate::error::{Error, Result};
-use crate::hca::{Object, Parent};
+use crate::hca::{Object, Parent, Uar};
 use crate::icm::{Kind, Number};
 use crate::ids::{Gid, Qpn};
 use crate::ledger::{CqHandle, Membership, Queue, Receiver, Route, Supply};
@@ -71,6 +71,11 @@ impl Control {
             receives: None,
             groups: Vec::new(),
         })
+    }
+
+    /// The card takes a QP's doorbells only from one page, which is its CQ's unless this says otherwise.
+    pub(super) fn ring_at(&mut self, uar: &Uar) {
+        self.fixed.uar = uar.index;
     }
 
     pub(super) fn receive_from(&mut self, srq: &SrqHandle) -> Result<()> {

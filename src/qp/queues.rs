@@ -75,8 +75,17 @@ impl Queues {
 
         let mut control = Control::new(pd, cq, role, number, Rings { mtt, send: shape.ring, receive })?;
         let registrations = sends.fast_registration.then(|| control.allow_fast_registration());
-        let sends =
-            SendQueue::new(memory.clone(), send_offset, shape, cq.0.uar.send_doorbell()?, control.qpn());
+        let (own_uar, blueflame) = hca.uars.blueflame().unzip();
+        let uar = own_uar.as_ref().unwrap_or(&cq.0.uar);
+        control.ring_at(uar);
+        let sends = SendQueue::new(
+            memory.clone(),
+            send_offset,
+            shape,
+            uar.send_doorbell()?,
+            blueflame,
+            control.qpn(),
+        );
         control.sends = Some(cq.join(
             Queue::Sender(control.qpn()),
             Route::Sender(sends.ledger.clone()),
@@ -119,7 +128,7 @@ impl Queues {
         request: &SendRequest<'_>,
         transport: &Transport<'_>,
     ) -> Result<(), PostError> {
-        self.sends.append(request, transport).map(|()| self.sends.ring_doorbell())
+        self.sends.append(request, transport).map(|()| self.sends.announce(request))
     }
 
     #[inline(always)]

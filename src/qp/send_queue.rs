@@ -9,6 +9,7 @@ use super::{Role, SendRequest, Transport};
 use crate::cmd::Capabilities;
 use crate::dma::{DmaBuf, WorkRing, barrier};
 use crate::error::{PostError, Result, check_range};
+use crate::hca::BlueFlame;
 use crate::ids::Qpn;
 use crate::ledger::OrderedLedger;
 use crate::mr::Segment;
@@ -100,6 +101,7 @@ pub(super) struct SendQueue {
     shape: Shape,
     doorbell: Doorbell,
     doorbell_value: u32,
+    blueflame: Option<Box<BlueFlame>>,
 }
 
 impl SendQueue {
@@ -108,13 +110,25 @@ impl SendQueue {
         offset: usize,
         shape: Shape,
         doorbell: Doorbell,
+        blueflame: Option<BlueFlame>,
         qpn: Qpn,
     ) -> Self {
         let mut ring = WorkRing::new(memory, offset, shape.ring.slots, shape.ring.stride);
         wqe::invalidate(&mut ring);
         let ledger = Arc::new(OrderedLedger::new(shape.ring.slots, 0));
         let (headroom, doorbell_value) = (headroom(shape.ring.stride), qpn.get() << 8);
-        Self { ring, ledger, head: 0, limit: 0, headroom, is_open: false, shape, doorbell, doorbell_value }
+        Self {
+            ring,
+            ledger,
+            head: 0,
+            limit: 0,
+            headroom,
+            is_open: false,
+            shape,
+            doorbell,
+            doorbell_value,
+            blueflame: blueflame.map(Box::new),
+        }
     }
 
     /// Starts afresh, with a new ledger. The card must have let go of the QP.
@@ -160,6 +174,22 @@ impl SendQueue {
             wqe::stamp(&mut slots.get(index.wrapping_add(self.headroom)));
         }
         Ok(())
+    }
+
+    /// Tells the card of one request. As in rdma-core, BlueFlame is for those that need nothing more from host
+    /// memory before they can leave.
+    #[inline(always)]
+    pub(super) fn announce(&mut self, request: &SendRequest<'_>) {
+        if let (Payload::Inline(_) | Payload::Scatter(_), Some(register)) =
+            (request.payload, &mut self.blueflame)
+        {
+            std::hint::cold_path();
+            let index = self.head.wrapping_sub(1);
+            if wqe::push(&mut self.ring.slots().get(index), register, self.doorbell_value, index) {
+                return;
+            }
+        }
+        self.ring_doorbell();
     }
 
     #[inline(always)]

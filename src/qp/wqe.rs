@@ -13,6 +13,7 @@ use super::address::AddressVector;
 use super::request::Payload;
 use super::{DatagramAddress, SendRequest, opcode};
 use crate::dma::{PAGE, Slot, WorkRing};
+use crate::hca::BlueFlame;
 use crate::mr::{Binding, Segment};
 
 layout! {
@@ -226,10 +227,32 @@ fn write_inline(wqe: &mut Wqe<'_>, mut at: usize, mut bytes: &[u8]) -> usize {
     at
 }
 
+#[inline(always)]
+fn used_bytes(wqe: &Wqe<'_>) -> usize {
+    usize::from(wqe.get::<u8>(offset_of!(ControlSegment, flags) - 1) & SIZE_MASK) * UNIT
+}
+
+/// Pushes a posted WQE into the card, and says whether it fitted.
+///
+/// The register belongs to no QP and no slot, so the WQE must name both. As in rdma-core, the ring's copy does too.
+#[inline(never)]
+pub(super) fn push(wqe: &mut Wqe<'_>, register: &mut BlueFlame, qpn_word: u32, index: u32) -> bool {
+    let bytes = used_bytes(wqe).next_multiple_of(BLOCK);
+    if !register.holds(bytes) {
+        return false;
+    }
+    let (first, second) = (offset_of!(ControlSegment, owner_and_opcode), offset_of!(ControlSegment, size));
+    for (at, bits) in [(second, qpn_word), (first, (index & 0xffff) << 8)] {
+        wqe.commit(at, wqe.get::<U32>(at).get() | bits);
+    }
+    register.write(bytes, |at| wqe.get(at));
+    true
+}
+
 /// Makes the later blocks of a used WQE invalid again, before the card can prefetch them.
 #[inline(always)]
 pub(super) fn stamp(wqe: &mut Wqe<'_>) {
-    let used = usize::from(wqe.byte(offset_of!(ControlSegment, flags) - 1) & SIZE_MASK) * UNIT;
+    let used = used_bytes(wqe);
     let mut at = BLOCK;
     while at < used {
         wqe.commit(at, STAMP);

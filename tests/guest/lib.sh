@@ -137,3 +137,38 @@ query_second_card() {
     perfquery "$lid" 1 >/tmp/answer
     has /tmp/answer 'PortRcvPkts:\.*[1-9]'
 }
+
+# Linux and opensm on the first card, and vfio-pci on the second.
+mixed_fabric() {
+    use_vfio $CARD1
+    load_linux
+    start_opensm
+}
+
+# against_perftest ROLE TEST FLAG...: `mlx4ctl bench` as server or client on the second card, and stock perftest
+# on the first. Their output is left in /tmp/ours and /tmp/stock.
+against_perftest() {
+    local role="$1" test="$2" ours='' stock=127.0.0.1 process status=0
+    shift 2
+    [ "$role" = server ] || { ours=$stock stock=''; }
+    tcp_port=$((${tcp_port:-18000} + 1))
+    echo "our $role: $test $*"
+    mlx4ctl bench "$test" -d $CARD1 --reset function --timeout 120 -p $tcp_port "$@" ${our_flags:-} $ours >/tmp/ours 2>&1 &
+    process=$!
+    # Our server listens before it boots its card, and perftest needs an active port from the start.
+    (within 60 neighbour_is_active && within 20 port_is mlx4_0 ACTIVE) &&
+        timeout 300 "ib_$test" -F -d mlx4_0 -p $tcp_port "$@" ${stock_flags:-} $stock >/tmp/stock 2>&1 || status=1
+    [ $status = 0 ] || kill $process || true
+    wait $process || status=1
+    # The client always has a figure, and it is not zero.
+    [ "$role" = server ] && process=stock || process=ours
+    grep -Eq '^ *[1-9][0-9]* +[1-9][0-9]*\s.*[1-9]' /tmp/$process || status=1
+    [ $status = 0 ] || { cat /tmp/ours /tmp/stock; fail "our $role: $test $*"; }
+}
+
+# as_user LOCKED_KIB COMMAND...
+as_user() (
+    ulimit -l "$1"
+    shift
+    exec /usr/bin/setpriv --reuid user --regid user --clear-groups "$@"
+)

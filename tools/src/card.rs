@@ -5,10 +5,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, bail};
 use mlx4_vfio::{Device, Error, Locator, OpenOptions, Profile, Reset, Stage};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::capture::CaptureArgs;
-use crate::port_type::PortTypeArgs;
 use crate::terminal::{catch_interrupts, progress};
 
 #[derive(clap::Args)]
@@ -33,14 +31,10 @@ pub struct CardArgs {
     /// Write lone requests into the card, through sysfs's mapping of BAR2. Needs root
     #[arg(long)]
     pub blueflame: bool,
-    #[command(flatten)]
-    port_types: PortTypeArgs,
-    #[command(flatten)]
-    capture: CaptureArgs,
 }
 
 /// What a result was measured on. It heads every report.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Origin {
     pub device: String,
     /// If so, no rate in the report is a card's.
@@ -56,31 +50,24 @@ impl fmt::Display for Origin {
 }
 
 impl CardArgs {
+    pub fn locator(&self) -> Result<Locator> {
+        Ok(self.device.clone().map_or_else(Locator::discover, Ok)?)
+    }
+
     /// Boots the card, runs `job`, and shuts the card down. A broken rule of the model is a failure.
     pub fn run<T>(
         &self,
         enlarge: impl FnOnce(Profile) -> Profile,
         job: impl FnOnce(&Device, Origin) -> Result<T>,
     ) -> Result<T> {
-        self.run_with(|options| options, enlarge, job)
-    }
-
-    /// Like [`CardArgs::run`], for a command that has options of its own.
-    pub fn run_with<T>(
-        &self,
-        adjust: impl FnOnce(OpenOptions) -> OpenOptions,
-        enlarge: impl FnOnce(Profile) -> Profile,
-        job: impl FnOnce(&Device, Origin) -> Result<T>,
-    ) -> Result<T> {
         catch_interrupts()?;
-        let locator = self.device.clone().map_or_else(Locator::discover, Ok)?;
+        let locator = self.locator()?;
         let (options, profile) = match self.like_linux {
             true => (OpenOptions::new().like_linux(), Profile::linux()),
             false => (OpenOptions::new(), Profile::default()),
         };
         let mut options = options.profile(enlarge(profile)).reset(self.reset).interrupts(!self.no_interrupts);
-        options = adjust(self.port_types.apply(options.blueflame(self.blueflame)));
-        self.capture.start(&locator)?;
+        options = options.blueflame(self.blueflame);
         if let Some(path) = &self.trace {
             options = options.trace(crate::trace::recorder(path)?);
         }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::Result;
-use mlx4_vfio::{Device, Error, LinkLayer, Mtu, Port, PortInfo, PortState, QpAttributes, Qpn};
+use anyhow::{Context, Result, ensure};
+use mlx4_vfio::{Device, Error, Gid, LinkLayer, Mtu, Port, PortInfo, PortState, QpAttributes, Qpn};
 use serde::Serialize;
 
 use crate::terminal::{check_interrupt, progress};
@@ -54,11 +54,49 @@ fn mtu_bytes<S: serde::Serializer>(mtu: &Mtu, serializer: S) -> Result<S::Ok, S:
 }
 
 impl Link {
+    /// This end's part of any connection.
+    pub fn attributes(&self) -> QpAttributes {
+        let forced = self.activation == Activation::ForcedLoopback;
+        QpAttributes::default().port(self.port).mtu(self.mtu).force_loopback(forced)
+    }
+
     /// A connection to another QP of this same port.
     pub fn to_local(&self, qpn: Qpn) -> QpAttributes {
-        let forced = self.activation == Activation::ForcedLoopback;
-        QpAttributes::to(self.lid, qpn).port(self.port).mtu(self.mtu).force_loopback(forced)
+        self.attributes().remote_lid(self.lid).remote_qpn(qpn)
     }
+
+    /// The port's GID at `index`, which must be in use.
+    pub fn gid(&self, device: &Device, index: Option<u8>) -> Result<Option<Gid>> {
+        let Some(index) = index else { return Ok(None) };
+        let gid = device.port(self.port)?.gid(index)?;
+        ensure!(gid.0[8..] != [0; 8], "port {} has no GID at index {index}", self.port);
+        Ok(Some(gid))
+    }
+
+    pub fn check_mtu(&self, mtu: Mtu) -> Result<Mtu> {
+        ensure!(mtu <= self.mtu, "--mtu is {}, but the link's is {}", mtu.bytes(), self.mtu.bytes());
+        Ok(mtu)
+    }
+
+    /// Packets for our own LID would never leave the card.
+    pub fn check_peer(&self, lid: u16) -> Result<()> {
+        ensure!(lid != self.lid, "both ends have LID {lid}; give one of them another with --lid");
+        Ok(())
+    }
+
+    /// Blames the missing cable for a failure of traffic from the port to itself.
+    pub fn explain<T>(&self, outcome: Result<T>) -> Result<T> {
+        if self.activation != Activation::ForcedLoopback {
+            return outcome;
+        }
+        outcome.with_context(|| {
+            format!("port {} has no link and does not loop back without one, so it needs a cable", self.port)
+        })
+    }
+}
+
+pub fn parse_mtu(text: &str) -> Result<Mtu> {
+    Ok(Mtu::from_bytes(text.parse()?)?)
 }
 
 impl fmt::Display for Link {

@@ -1,18 +1,19 @@
 //! `mlx4ctl`: the command line of the mlx4-vfio driver. It uses only the driver's public API.
 
-mod bring_up;
-mod capture;
+mod bench;
 mod card;
-mod host;
 mod info;
-mod ipoib;
 mod link;
-mod measure;
+mod machine;
+mod pattern;
 mod pingpong;
-mod port_type;
+mod report;
+mod results;
+mod scale;
 mod serve;
 mod socket;
 mod terminal;
+mod text;
 mod trace;
 mod xrc;
 
@@ -41,14 +42,16 @@ enum Command {
     /// Show what ibv_devinfo and ibstat would
     #[command(after_help = "Example: mlx4ctl info -d model:card=cx3 -v")]
     Info(info::Args),
-    #[command(flatten)]
-    Measure(measure::Command),
-    #[command(flatten)]
-    Ipoib(ipoib::Command),
-    #[command(flatten)]
-    Host(host::Command),
-    #[command(flatten)]
-    BringUp(bring_up::Command),
+    /// Run one of perftest's tests with another host, which may run perftest
+    #[command(after_help = "Through a link named ib_send_bw, and so on, mlx4ctl is that test.\n\n\
+        Example: mlx4ctl bench send_lat -c XRC -a on one host, and the same with THAT_HOST on the other")]
+    Bench(Box<bench::Args>),
+    /// Show what RC and XRC cost a host as its peers and processes grow in number
+    #[command(after_help = "Example: mlx4ctl scale --peers 1,8,64 --receivers 16 --out_json_file scale.json")]
+    Scale(scale::Args),
+    /// Show saved results as tables, and draw them as SVG plots
+    #[command(after_help = "Example: mlx4ctl report perftest.json ours.json")]
+    Report(report::Args),
     /// Offer modelled cards to QEMU or to other processes
     #[command(subcommand)]
     Model(serve::Command),
@@ -59,14 +62,17 @@ enum Command {
 
 fn main() -> ExitCode {
     env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
-    let outcome = match Cli::parse_from(measure::arguments()).command {
+    let arguments = bench::arguments();
+    let is_bench = arguments.get(1).is_some_and(|word| word == "bench");
+    let cli =
+        Cli::try_parse_from(arguments).map_err(|error| if is_bench { bench::explain(error) } else { error });
+    let outcome = match cli.unwrap_or_else(|error| error.exit()).command {
         Command::Xrc(args) => xrc::run(&args),
         Command::Pingpong(args) => pingpong::run(&args),
         Command::Info(args) => info::run(&args),
-        Command::Measure(command) => command.run(),
-        Command::Ipoib(command) => command.run(),
-        Command::Host(command) => command.run(),
-        Command::BringUp(command) => command.run(),
+        Command::Bench(args) => bench::run(&args),
+        Command::Scale(args) => scale::run(&args),
+        Command::Report(args) => report::run(&args),
         Command::Model(command) => command.run(),
         Command::Trace(command) => command.run(),
     };
@@ -74,7 +80,14 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             terminal::say(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
+            if error.is::<terminal::Usage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
         }
     }
+}
+
+/// The same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }

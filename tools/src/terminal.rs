@@ -29,6 +29,18 @@ pub fn progress(text: impl Display) {
     }
 }
 
+/// Flags that make no sense together. The exit status is then 2, as for those that clap refuses.
+#[derive(Debug)]
+pub struct Usage(pub String);
+
+impl Display for Usage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Usage {}
+
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 /// Makes the first SIGINT or SIGTERM fail [`check_interrupt`], so that the card is shut down in order.

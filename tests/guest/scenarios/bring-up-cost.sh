@@ -1,8 +1,9 @@
 # What it costs each driver to bring a card up, for docs/evidence.md.
 needs_traces=yes
+model_options=cable=off
 
-# MAD_IFC is left out, since a driver that waits for its link sends any number of those.
-commands() { grep '"event":"command"' /out/1.jsonl | grep -vc MAD_IFC || true; }
+# A driver that waits for its link asks after its ports any number of times, so that is left out.
+commands() { grep '"event":"command"' /out/1.jsonl | grep -Evc 'MAD_IFC|QUERY_PORT' || true; }
 
 is_settled() {
     after=$(commands)
@@ -24,10 +25,9 @@ in_guest() {
     use_vfio $CARD1
     for flags in --like-linux ''; do
         before=$(commands)
-        # It makes no queue while it waits for a subnet manager.
-        mlx4ctl xrc -d $CARD1 $flags &
+        # With no cable, this holds the card and makes no queue.
+        mlx4ctl info -d $CARD1 --wait 200 $flags &
         report "ours${flags:+ $flags}"
-        [ "$(census 1 srqs)" = 0 ] || fail "it has made queues already"
         kill $!
         wait $! || true
     done

@@ -3,9 +3,7 @@
 
 in_guest() {
     dmesg -c >/dev/null
-    use_vfio $CARD1
-    load_linux
-    start_opensm
+    mixed_fabric
     for flags in '' --like-linux; do
         echo "our server: $flags"
         mlx4ctl pingpong -d $CARD1 -n 50 $flags &

@@ -1,12 +1,5 @@
 # A user who owns the group needs no root, and each mistake in preparing the host is told with its fix.
 
-# as_user LOCKED_KIB COMMAND...
-as_user() (
-    ulimit -l "$1"
-    shift
-    exec /usr/bin/setpriv --reuid user --regid user --clear-groups "$@"
-)
-
 is_open() { [ "$(census 1 qps)" -gt 0 ]; }
 
 in_guest() {

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use mlx4_vfio::{Gid, Qpn, Srqn};
+
+use crate::socket::hex_fields;
 
 pub(super) const RECORD_BYTES: usize = 66;
 
@@ -26,25 +28,20 @@ impl Address {
         format!("{lid:04x}:{target:06x}:{initiator:06x}:{psn:06x}:{srqn:06x}:{gid}\0").into_bytes()
     }
 
-    pub(super) fn decode(record: &[u8; RECORD_BYTES]) -> Result<Self> {
+    pub(super) fn decode(record: &[u8]) -> Result<Self> {
         let text = String::from_utf8_lossy(record);
         Self::parse(&text).with_context(|| format!("the peer is no XRC ping-pong: it sent {text:?}"))
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let fields: Vec<_> = text.trim_end_matches('\0').split(':').collect();
-        ensure!(
-            fields.iter().map(|field| field.len()).eq([4, 6, 6, 6, 6, 32]),
-            "the fields have the wrong widths"
-        );
-        let number = |index: usize| u32::from_str_radix(fields[index], 16);
+        let fields = hex_fields(text.trim_end_matches('\0'), &[4, 6, 6, 6, 6, 32])?;
         Ok(Self {
-            lid: number(0)? as u16,
-            target: Qpn::new(number(1)?)?,
-            initiator: Qpn::new(number(2)?)?,
-            psn: number(3)?,
-            srqn: Srqn::new(number(4)?)?,
-            gid: Gid(hex::FromHex::from_hex(fields[5])?),
+            lid: fields[0] as u16,
+            target: Qpn::new(fields[1] as u32)?,
+            initiator: Qpn::new(fields[2] as u32)?,
+            psn: fields[3] as u32,
+            srqn: Srqn::new(fields[4] as u32)?,
+            gid: Gid(fields[5].to_be_bytes()),
         })
     }
 }

@@ -46,8 +46,7 @@ pub(super) struct Game<'a> {
 impl<'a> Game<'a> {
     pub(super) fn new(device: &'a Device, args: &'a Args, link: &'a Link, count: u16) -> Result<Self> {
         let (pd, domain, count) = (device.protection_domain()?, device.xrc_domain()?, u32::from(count));
-        let gid = args.gid_idx.map(|index| device.port(link.port)?.gid(index)).transpose()?;
-        ensure!(gid.is_none_or(|gid| gid.0[8..] != [0; 8]), "port {} has no GID at --gid-idx", link.port);
+        let gid = link.gid(device, args.gid_idx)?;
         let buffer = Region::new(&pd, args.size as usize)?;
         let (receive_cq, send_cq) =
             (device.completion_queue(count)?, device.completion_queue(count * 2 * SIGNAL_EVERY)?);
@@ -163,9 +162,9 @@ impl<'a> Game<'a> {
             }
             let waited = self.device.now() - start;
             ensure!(
-                waited < self.args.timeout(),
+                waited < self.args.peer.timeout(),
                 "the peer was silent for {:?}; do both ends have the same -n?",
-                self.args.timeout()
+                self.args.peer.timeout()
             );
             if waited > Duration::from_millis(1) {
                 self.device.check_health()?;

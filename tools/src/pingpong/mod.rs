@@ -4,29 +4,24 @@
 mod address;
 mod game;
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
 use clap::value_parser;
 use mlx4_vfio::{Device, Mtu};
 use serde_json::json;
 
 use crate::card::{CardArgs, Origin};
-use crate::link::{Activation, Link, LinkArgs};
-use crate::socket::{Listener, Peer};
-use crate::terminal::{merge, print, progress};
-use address::Address;
+use crate::link::{Link, LinkArgs, parse_mtu};
+use crate::socket::{Meeting, PeerArgs};
+use crate::terminal::{merge, print};
+use address::{Address, RECORD_BYTES};
 use game::Game;
 
 const END: &[u8; 4] = b"END\0";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The server. Without it, this is the server
-    host: Option<String>,
-    /// The TCP port of the exchange
-    #[arg(short, long, default_value_t = 18515)]
-    port: u16,
+    #[command(flatten)]
+    peer: PeerArgs,
     /// Bytes in each message
     #[arg(short, long, default_value_t = 4096, value_parser = value_parser!(u32).range(1..))]
     size: u32,
@@ -48,9 +43,6 @@ pub struct Args {
     /// Send a GRH, from this GID of the port
     #[arg(short, long, value_name = "INDEX")]
     gid_idx: Option<u8>,
-    /// How long to wait for the other end at each step
-    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
-    timeout: u32,
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -60,34 +52,16 @@ pub struct Args {
     link: LinkArgs,
 }
 
-fn parse_mtu(text: &str) -> Result<Mtu> {
-    Ok(Mtu::from_bytes(text.parse()?)?)
-}
-
 impl Args {
-    fn timeout(&self) -> Duration {
-        Duration::from_secs(self.timeout.into())
-    }
-
     fn say(&self, text: impl std::fmt::Display) -> Result<()> {
         if self.json { Ok(()) } else { print(text) }
     }
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    // The server listens before it boots the card, so that an early client waits and is not refused.
-    let meet: Box<dyn Fn() -> Result<Peer>> = match &args.host {
-        Some(host) => {
-            let addresses = Peer::resolve(host, args.port)?;
-            Box::new(move || Peer::connect(&addresses, args.timeout()))
-        }
-        None => {
-            let listener = Listener::bind(args.port)?;
-            Box::new(move || listener.accept(args.timeout()))
-        }
-    };
+    let meeting = args.peer.prepare()?;
     let (origin, link, round_trips) =
-        args.card.run(|profile| profile, |device, origin| play(args, device, origin, &meet))?;
+        args.card.run(|profile| profile, |device, origin| play(args, device, origin, &meeting))?;
     if !args.json {
         return print("success");
     }
@@ -97,36 +71,25 @@ pub fn run(args: &Args) -> Result<()> {
     print(format_args!("{document:#}"))
 }
 
-fn play(
-    args: &Args,
-    device: &Device,
-    origin: Origin,
-    meet: &dyn Fn() -> Result<Peer>,
-) -> Result<(Origin, Link, u64)> {
-    let is_server = args.host.is_none();
+fn play(args: &Args, device: &Device, origin: Origin, meeting: &Meeting) -> Result<(Origin, Link, u64)> {
+    let is_server = args.peer.is_server();
     let limit = device.capabilities().max_message_bytes;
     ensure!(args.size <= limit, "--size is {}, but the card's limit is {limit}", args.size);
     args.say(&origin)?;
-    let link = args.link.bring_up(device, origin.model, if is_server { 1 } else { 2 })?;
-    ensure!(link.activation != Activation::ForcedLoopback, "port {} has no link; check the cable", link.port);
-    ensure!(args.mtu <= link.mtu, "--mtu is {}, but the link's is {}", args.mtu.bytes(), link.mtu.bytes());
+    let (first, link) = meeting.meet_and_link(device, origin.model, &args.link)?;
+    link.check_mtu(args.mtu)?;
     args.say(&link)?;
 
     let mut game = Game::new(device, args, &link, if is_server { args.clients } else { 1 })?;
-    let mut peers = Vec::new();
+    let (mut peers, mut first) = (Vec::new(), Some(first));
     for index in 0..game.connections() {
-        progress("waiting for the other end");
-        let (mut peer, local) = (meet()?, game.address(index));
+        let (mut peer, local) = (first.take().map_or_else(|| meeting.meet(), Ok)?, game.address(index));
         // The client speaks first, and the server answers once it can receive.
         if !is_server {
             peer.send(&local.encode())?;
         }
-        let remote = Address::decode(&peer.receive("its address")?)?;
-        ensure!(
-            remote.lid != local.lid,
-            "both ends have LID {}; give one of them another with --lid",
-            local.lid
-        );
+        let remote = Address::decode(&peer.receive(RECORD_BYTES, "its address")?)?;
+        link.check_peer(remote.lid)?;
         game.connect(index, remote)?;
         if is_server {
             peer.send(&local.encode())?;
@@ -141,7 +104,7 @@ fn play(
         peers[0].send(END)?;
     }
     for peer in &mut peers {
-        ensure!(&peer.receive("its END")? == END, "the peer ended with something other than END");
+        ensure!(peer.receive(END.len(), "its END")? == END, "the peer ended with something other than END");
     }
     peers.iter_mut().filter(|_| is_server).try_for_each(|peer| peer.send(END))?;
     Ok((origin, link, round_trips))

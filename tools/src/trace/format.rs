@@ -10,6 +10,8 @@ use anyhow::{Context, Result, ensure};
 use mlx4_model::layout::command::Command;
 use serde::{Deserialize, Serialize};
 
+use crate::text::without_bom;
+
 const FORMAT: &str = "mlx4-trace";
 const VERSION: u32 = 1;
 /// Twice what the largest record takes.
@@ -208,8 +210,9 @@ pub fn read(path: &Path, mut each: impl FnMut(Record) -> Result<()>) -> Result<(
         );
         Ok(line)
     };
-    let header =
-        serde_json::from_slice::<Header>(&next_line()?).ok().filter(|header| header.format == FORMAT);
+    let header = serde_json::from_slice::<Header>(without_bom(&next_line()?))
+        .ok()
+        .filter(|header| header.format == FORMAT);
     let version =
         header.with_context(|| format!("{name} is not a trace; record one with --trace FILE"))?.version;
     ensure!(
@@ -221,6 +224,7 @@ pub fn read(path: &Path, mut each: impl FnMut(Record) -> Result<()>) -> Result<(
         match serde_json::from_slice(&line) {
             Ok(record) => each(record)?,
             Err(_) if !line.ends_with(b"\n") => break,
+            Err(_) if line.trim_ascii().is_empty() => {}
             Err(error) => {
                 return Err(error).with_context(|| format!("line {number} of {name} is not a record"));
             }

@@ -8,9 +8,10 @@ use mlx4_vfio::{
     SendRequest, Srqn, XrcInitiator, XrcTarget,
 };
 
+use super::Shape;
 use super::report::{Destroyed, PerSrq, Tally};
-use super::{Shape, pattern};
 use crate::link::Link;
+use crate::pattern;
 use crate::terminal::check_interrupt;
 
 /// One send in this many asks for a completion.

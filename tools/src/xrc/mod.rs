@@ -1,15 +1,16 @@
 //! `mlx4ctl xrc`: many senders scatter messages over many SRQs of one port, and every message is checked.
 
 mod job;
-mod pattern;
 mod report;
+mod scatter;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::value_parser;
 use mlx4_vfio::{Capabilities, Profile};
 
 use crate::card::CardArgs;
-use crate::link::{Activation, LinkArgs};
+use crate::link::LinkArgs;
+use crate::machine::require_memory;
 use crate::terminal::print;
 use job::Job;
 use report::Report;
@@ -100,21 +101,8 @@ impl Shape {
         for (flag, value, limit) in limits {
             ensure!(value <= limit.into(), "{flag} is {value}, but the card's limit is {limit}");
         }
-        if let Some(available) = available_memory() {
-            let (needed, available) = (self.bytes() >> 20, available >> 20);
-            ensure!(
-                needed <= available,
-                "the buffers need {needed} MiB, but {available} MiB is available; lower --size, --srqs or the depths"
-            );
-        }
-        Ok(())
+        require_memory(self.bytes(), "--size, --srqs or the depths")
     }
-}
-
-fn available_memory() -> Option<u128> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kib = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.split_whitespace().next()?;
-    kib.parse::<u128>().ok().map(|kib| kib << 10)
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -124,16 +112,7 @@ pub fn run(args: &Args) -> Result<()> {
         |device, origin| {
             shape.check(device.capabilities())?;
             let link = args.link.bring_up(device, origin.model, 1)?;
-            let tally = Job::new(device, shape, &link)?.run();
-            let tally = match link.activation {
-                Activation::ForcedLoopback => tally.with_context(|| {
-                    format!(
-                        "port {} has no link and does not loop back without one, so it needs a cable",
-                        link.port
-                    )
-                }),
-                _ => tally,
-            }?;
+            let tally = link.explain(Job::new(device, shape, &link)?.run())?;
             Ok(Report { origin, link, shape, tally })
         },
     )?;

@@ -1,40 +1,10 @@
 //! The command as its users run it, on the model.
 
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use serde_json::Value;
 
-struct Run {
-    status: Option<i32>,
-    out: String,
-    err: String,
-}
-
-fn mlx4ctl(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_mlx4ctl"));
-    command.args(arguments.split_whitespace()).env_remove("RUST_LOG");
-    command
-}
-
-fn run(arguments: &str) -> Run {
-    let output = mlx4ctl(arguments).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run { status: output.status.code(), out: text(output.stdout), err: text(output.stderr) }
-}
-
-#[track_caller]
-fn json(arguments: &str) -> Value {
-    let Run { status, out, err } = run(&format!("{arguments} --json"));
-    assert_eq!((status, err.as_str()), (Some(0), ""), "{arguments}");
-    serde_json::from_str(&out).unwrap()
-}
-
-#[track_caller]
-fn assert_refused(arguments: &str, status: i32, text: &str) {
-    let run = run(arguments);
-    assert_eq!((run.status, run.out.as_str()), (Some(status), ""), "{arguments}: {}", run.err);
-    assert!(run.err.contains(text) && run.err.matches("error:").count() == 1, "{arguments}: {}", run.err);
-}
+use crate::lab::{Lab, PROGRAM, Run, assert_refused, json, run};
 
 #[track_caller]
 fn assert_delivered(report: &Value, messages: u64) {
@@ -149,20 +119,13 @@ fn a_failing_card_is_one_error() {
 
 #[test]
 fn ctrl_c_shuts_the_card_down() {
-    use std::io::{BufRead, BufReader};
-    let mut command = mlx4ctl("xrc -d model:clock=virtual --messages 4000000000");
-    let mut child = command.env("RUST_LOG", "mlx4_vfio=trace").stderr(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let (lab, mut command) = (Lab::new(), Command::new(PROGRAM));
+    command.env("RUST_LOG", "mlx4_vfio=trace");
+    let mut process = lab.spawn(&mut command, "xrc -d model:clock=virtual --messages 4000000000");
     // The further SRQ goes when traffic has begun.
-    assert!(lines.any(|line| line.contains("HW2SW_SRQ")));
-    assert!(
-        Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success()
-    );
-    let rest: Vec<_> = lines.collect();
-    assert_eq!(child.wait().unwrap().code(), Some(1));
-    assert!(
-        rest.iter().any(|line| line.contains("UNMAP_FA")) && rest.last().unwrap() == "error: interrupted"
-    );
+    process.await_log("HW2SW_SRQ");
+    let Run { status, err, .. } = process.interrupt();
+    assert!(status == Some(1) && err.contains("UNMAP_FA") && err.ends_with("error: interrupted\n"), "{err}");
 }
 
 #[test]

@@ -1,10 +1,8 @@
 //! The command, as its users run it.
 
 mod bench;
-mod bring_up;
 mod commands;
-mod host;
-mod ipoib;
+mod lab;
 mod pingpong;
-mod roce;
+mod results;
 mod served;

@@ -1,15 +1,14 @@
 //! `mlx4ctl model` and `mlx4ctl trace`, with a bare vfio-user client for a driver.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
-use std::process::{Child, ChildStderr, Command, Stdio};
 use std::time::Duration;
 
-use tempfile::TempDir;
 use vfio_user::Client;
+
+use crate::lab::{Lab, Process};
 
 const BAR0: u32 = 0;
 const CONFIG: u32 = 7;
@@ -17,53 +16,30 @@ const HCR: u64 = 0x80680;
 const MAILBOX: u64 = 0x10_0000;
 const QUERY_FW: u32 = 0x04;
 
-/// The exit status, and both outputs together.
-fn mlx4ctl(directory: &Path, arguments: &str) -> (Option<i32>, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_mlx4ctl"));
-    let output = command.current_dir(directory).args(arguments.split_whitespace()).output().unwrap();
-    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-}
-
 struct Served {
-    directory: TempDir,
-    server: Child,
-    log: BufReader<ChildStderr>,
+    lab: Lab,
+    server: Option<Process>,
 }
 
 impl Served {
     fn start() -> Served {
-        let directory = TempDir::new().unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_mlx4ctl"));
-        command.args("model serve --socket card --card cx3 --trace trace".split(' '));
-        let mut server = command.current_dir(&directory).stderr(Stdio::piped()).spawn().unwrap();
-        let (mut log, mut line) = (BufReader::new(server.stderr.take().unwrap()), String::new());
-        log.read_line(&mut line).unwrap();
-        assert!(line.contains("listening on card"), "{line}");
-        Served { directory, server, log }
+        let lab = Lab::new();
+        let mut server = lab.start("model serve --socket card --card cx3 --trace trace");
+        server.await_log("listening on card");
+        Served { lab, server: Some(server) }
     }
 
     fn run(&self, arguments: &str) -> (Option<i32>, String) {
-        mlx4ctl(self.directory.path(), arguments)
+        self.lab.run(arguments).merged()
     }
 
     fn client(&self) -> Client {
-        Client::new(&self.directory.path().join("card")).unwrap()
+        Client::new(&self.lab.path("card")).unwrap()
     }
 
-    /// Ends the server as Ctrl-C would, and returns its exit status and its log.
+    /// Its exit status and its log.
     fn stop(&mut self) -> (Option<i32>, String) {
-        let interrupt = format!("kill -INT {}", self.server.id());
-        assert!(Command::new("sh").args(["-c", &interrupt]).status().unwrap().success());
-        let mut log = String::new();
-        self.log.read_to_string(&mut log).unwrap();
-        (self.server.wait().unwrap().code(), log)
-    }
-}
-
-impl Drop for Served {
-    fn drop(&mut self) {
-        let _ = self.server.kill();
-        let _ = self.server.wait();
+        self.server.take().unwrap().interrupt().merged()
     }
 }
 
@@ -98,12 +74,12 @@ fn the_server_outlives_clients_that_vanish_or_talk_nonsense() {
     let long_read = [&[0, 0, 9, 0, 32][..], &[0; 23], &[0xff; 4]].concat();
     for nonsense in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[1], &greeting_without_text, &long_read] {
         assert_eq!(query_fw(&mut served.client()), expected);
-        UnixStream::connect(served.directory.path().join("card")).unwrap().write_all(nonsense).unwrap();
+        UnixStream::connect(served.lab.path("card")).unwrap().write_all(nonsense).unwrap();
     }
     assert_eq!(query_fw(&mut served.client()), expected);
     let (status, log) = served.stop();
     assert_eq!(status, Some(0), "{log}");
-    assert!(!served.directory.path().join("card").exists());
+    assert!(!served.lab.path("card").exists());
 }
 
 #[test]
@@ -148,9 +124,9 @@ fn srq_trace(context: &str) -> String {
 }
 
 fn with_files(files: &[(&str, &str)], arguments: &str) -> (Option<i32>, String) {
-    let directory = TempDir::new().unwrap();
-    files.iter().for_each(|(name, text)| std::fs::write(directory.path().join(name), text).unwrap());
-    mlx4ctl(directory.path(), arguments)
+    let lab = Lab::new();
+    files.iter().for_each(|(name, text)| lab.write(name, text));
+    lab.run(arguments).merged()
 }
 
 #[test]
@@ -192,6 +168,7 @@ fn a_trace_may_be_cut_short_but_not_be_something_else() {
     for (trace, status, expected) in [
         (format!("{whole}{{\"us\":1,\"eve"), 0, "log_size = 0x6"),
         (format!("{HEADER}{{\"us\":1,\"event\":\"later\"}}\n"), 0, "does not know"),
+        (format!("\u{feff}{}", whole.replace('\n', "\r\n\r\n")), 0, "log_size = 0x6"),
         (format!("{whole}nonsense\n"), 1, "line 3 of t is not a record"),
         (whole.replace("\"version\":1", "\"version\":2"), 1, "version 2"),
         (String::new(), 1, "not a trace"),

@@ -1,1 +1,0 @@
-//! Path queries, the connection manager and IPoIB for the mlx4-vfio driver.

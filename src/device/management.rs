@@ -1,1 +1,0 @@
-//! QP0 and QP1, for the user.

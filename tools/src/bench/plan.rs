@@ -1,0 +1,280 @@
+//! What a test will do: the flags, with perftest's defaults and its rules about which go together.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use mlx4_vfio::{Capabilities, Mtu, Profile};
+
+use super::flags::{Args, Atomic, Connection, Figure, Test, name};
+use crate::machine::require_memory;
+use crate::terminal::Usage;
+
+const LARGEST_OF_ALL: u32 = 8 << 20;
+/// The search for the peak keeps a time for each request, so perftest gives it up beyond this.
+const MAX_ITERATIONS_WITH_PEAK: u32 = 20_000;
+/// To be verified, each message in flight needs a buffer of its own. A queue's take at most this.
+const VERIFIED_BYTES: u32 = 128 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Verb {
+    Send,
+    Write,
+    Read,
+    Atomic(Atomic),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Length {
+    /// On each QP.
+    Messages(u64),
+    Time {
+        whole: Duration,
+        margin: Duration,
+    },
+}
+
+impl Length {
+    pub(super) fn count(self) -> Option<u64> {
+        if let Self::Messages(count) = self { Some(count) } else { None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Side {
+    Client,
+    Server,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Plan {
+    pub(super) test: Test,
+    pub(super) verb: Verb,
+    pub(super) is_latency: bool,
+    pub(super) connection: Connection,
+    /// In rising order.
+    pub(super) sizes: Vec<u32>,
+    pub(super) is_sweep: bool,
+    pub(super) length: Length,
+    pub(super) bidirectional: bool,
+    pub(super) qps: u32,
+    pub(super) threads: u32,
+    pub(super) tx_depth: u32,
+    pub(super) rx_depth: u32,
+    pub(super) post_list: u32,
+    pub(super) cq_mod: u32,
+    pub(super) inline: u32,
+    pub(super) reads: u8,
+    pub(super) use_srq: bool,
+    pub(super) events: bool,
+    pub(super) verify: bool,
+    pub(super) with_peak: bool,
+}
+
+impl Plan {
+    pub(super) fn new(args: &Args) -> Result<Self, Usage> {
+        let Args { test, work, queues, .. } = args;
+        let verb = match test {
+            Test::SendBw | Test::SendLat => Verb::Send,
+            Test::WriteBw | Test::WriteLat => Verb::Write,
+            Test::ReadBw | Test::ReadLat => Verb::Read,
+            Test::AtomicBw | Test::AtomicLat => Verb::Atomic(work.atomic_type.unwrap_or(Atomic::FetchAndAdd)),
+        };
+        let is_latency = matches!(test, Test::SendLat | Test::WriteLat | Test::ReadLat | Test::AtomicLat);
+        check_flags(args, verb, is_latency)?;
+
+        let sizes = match verb {
+            Verb::Atomic(_) => vec![8],
+            _ if work.all => (1..=LARGEST_OF_ALL.ilog2()).map(|log| 1 << log).collect(),
+            _ => vec![work.size.unwrap_or(if is_latency { 2 } else { 65536 })],
+        };
+        let largest = sizes[sizes.len() - 1];
+        let iters = work.iters.unwrap_or(if *test == Test::WriteBw { 5000 } else { 1000 });
+        let length = match work.duration {
+            Some(whole) => Length::Time {
+                whole: Duration::from_secs(whole.into()),
+                margin: Duration::from_secs(work.margin.unwrap_or(whole / 4).into()),
+            },
+            None => Length::Messages(iters.into()),
+        };
+
+        let (is_datagram, post_list) = (work.connection == Connection::Ud, queues.post_list);
+        let mut deepest = if work.duration.is_some() { u32::MAX } else { iters };
+        if work.verify && !is_datagram {
+            deepest = deepest.min((VERIFIED_BYTES / largest).max(post_list));
+        }
+        let tx_depth = queues.tx_depth.unwrap_or(if is_latency { 1 } else { 128 }).min(deepest);
+        let is_lossy = is_datagram || work.connection == Connection::Uc;
+        let rx_depth = queues.rx_depth.unwrap_or(if is_lossy { iters.min(16000) } else { 512 }).min(deepest);
+        let cq_mod = match queues.cq_mod {
+            _ if is_latency && verb != Verb::Send => 1,
+            Some(given) => given,
+            None if post_list > 1 => post_list,
+            None if largest > 8192 && !(work.all || queues.events || is_datagram) => 1,
+            None => 100,
+        };
+        let inline = match verb {
+            Verb::Send if is_latency && is_datagram => 188,
+            Verb::Send if is_latency => 236,
+            Verb::Write if is_latency => 220,
+            _ => 0,
+        };
+        let plan = Self {
+            test: *test,
+            verb,
+            is_latency,
+            connection: work.connection,
+            sizes,
+            is_sweep: work.all,
+            length,
+            bidirectional: work.bidirectional,
+            qps: work.qp.unwrap_or(queues.threads),
+            threads: queues.threads,
+            tx_depth,
+            rx_depth,
+            post_list,
+            cq_mod: cq_mod.min(tx_depth),
+            inline: queues.inline_size.unwrap_or(inline),
+            reads: queues.outs.unwrap_or(if matches!(verb, Verb::Send | Verb::Write) { 1 } else { 16 }),
+            use_srq: queues.use_srq || work.connection == Connection::Xrc,
+            events: queues.events,
+            verify: work.verify,
+            with_peak: !args.style.no_peak && work.duration.is_none() && iters <= MAX_ITERATIONS_WITH_PEAK,
+        };
+        plan.check_numbers().map(|()| plan)
+    }
+
+    fn check_numbers(&self) -> Result<(), Usage> {
+        let Self { post_list, tx_depth, cq_mod, qps, threads, .. } = *self;
+        let problem = match self.length {
+            _ if threads > qps => format!("--threads is {threads}, but --qp gives them only {qps} QPs"),
+            _ if post_list > tx_depth => {
+                format!("--post_list is {post_list}, but --tx-depth only {tx_depth}")
+            }
+            _ if post_list > 1 && !post_list.is_multiple_of(cq_mod) => {
+                "--post_list must be a multiple of --cq-mod".into()
+            }
+            Length::Messages(count) if !count.is_multiple_of(post_list.into()) => {
+                "--iters must be a multiple of --post_list".into()
+            }
+            Length::Time { whole, margin } if 2 * margin >= whole => {
+                "--margin must be less than half of --duration".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(Usage(problem))
+    }
+
+    pub(super) fn largest(&self) -> u32 {
+        self.sizes.last().copied().unwrap_or(1)
+    }
+
+    /// Of one size and one direction, in a run for a count.
+    pub(super) fn messages(&self) -> Option<u64> {
+        self.length.count().map(|count| count * u64::from(self.qps))
+    }
+
+    /// A datagram is one packet.
+    pub(super) fn fit(&mut self, mtu: Mtu) {
+        if self.connection == Connection::Ud {
+            self.sizes.iter_mut().for_each(|size| *size = mtu.bytes().min(*size));
+            self.sizes.dedup();
+        }
+    }
+
+    pub(super) fn is_lossy(&self) -> bool {
+        matches!(self.connection, Connection::Uc | Connection::Ud)
+    }
+
+    /// Each end answers the other's message, so a latency is half of a round trip.
+    pub(super) fn is_ping_pong(&self) -> bool {
+        self.is_latency && matches!(self.verb, Verb::Send | Verb::Write)
+    }
+
+    pub(super) fn requests(&self, side: Side) -> bool {
+        side == Side::Client || self.bidirectional || self.is_ping_pong()
+    }
+
+    pub(super) fn responds(&self, side: Side) -> bool {
+        side == Side::Server || self.bidirectional || self.is_ping_pong()
+    }
+
+    /// With XRC, a connection is an initiator *and* a target at each end, even if only one pair is used.
+    pub(super) fn has_qp_pairs(&self) -> bool {
+        self.connection == Connection::Xrc && (self.bidirectional || self.is_latency)
+    }
+
+    /// The buffers for what arrives on one QP.
+    pub(super) fn landing_slots(&self) -> u32 {
+        match self.verb {
+            Verb::Send if self.verify => self.rx_depth,
+            _ if self.verify => self.tx_depth,
+            _ => 1,
+        }
+    }
+
+    /// An upper bound on the memory of one end.
+    fn bytes(&self) -> u128 {
+        const LARGEST_WQE_AND_CQE: u128 = 1024 + 64;
+        let size = u128::from(if self.connection == Connection::Ud { 4096 } else { self.largest() });
+        let buffers = (size + 4096) * u128::from(self.landing_slots() + 1);
+        let entries = u128::from(self.tx_depth) + u128::from(self.rx_depth) + 64;
+        (buffers + 2 * entries * LARGEST_WQE_AND_CQE) * u128::from(self.qps)
+    }
+
+    /// With room for both ends.
+    pub(super) fn profile(&self, least: Profile) -> Profile {
+        let translations = (self.bytes() / 1024).min(1 << 24) as u32;
+        let Profile { qps, cqs, regions, .. } = least;
+        let translations = least.translations.max(translations);
+        least
+            .qps(qps.max(4 * self.qps))
+            .cqs(cqs.max(2 * self.threads + 2))
+            .regions(regions.max(2 * self.qps))
+            .translations(translations)
+    }
+
+    /// Names the flag that asks too much, before anything is created.
+    pub(super) fn check_limits(&self, caps: &Capabilities, ends: u8) -> Result<()> {
+        let deepest_receives = if self.use_srq { caps.max_srq_depth } else { caps.max_send_depth };
+        for (flag, value, limit) in [
+            ("--size", self.largest(), caps.max_message_bytes),
+            ("--tx-depth", self.tx_depth, caps.max_send_depth),
+            ("--rx-depth", self.rx_depth, deepest_receives),
+        ] {
+            ensure!(value <= limit, "{flag} is {value}, but the card's limit is {limit}");
+        }
+        require_memory(self.bytes() * u128::from(ends), "--size, --qp or the depths")
+    }
+}
+
+/// Refuses a flag that the test would have to ignore.
+fn check_flags(args: &Args, verb: Verb, is_latency: bool) -> Result<(), Usage> {
+    let Args { test, work, queues, style, .. } = args;
+    let (is_atomic, has_payload) =
+        (matches!(verb, Verb::Atomic(_)), matches!(verb, Verb::Send | Verb::Write));
+    // Each flag, whether it was given, and whether the test has it.
+    let flags = [
+        ("--connection UC", work.connection == Connection::Uc, has_payload),
+        ("--connection UD", work.connection == Connection::Ud, verb == Verb::Send),
+        ("--size", work.size.is_some_and(|size| size != 8), !is_atomic),
+        ("--all", work.all, !is_atomic),
+        ("--atomic_type", work.atomic_type.is_some(), is_atomic),
+        ("--bidirectional", work.bidirectional, !is_latency),
+        ("--qp", work.qp.is_some_and(|count| count > 1), !is_latency),
+        ("--threads", queues.threads > 1, !is_latency),
+        ("--post_list", queues.post_list > 1, !is_latency),
+        ("--noPeak", style.no_peak, !is_latency),
+        ("--inline_size", queues.inline_size.is_some_and(|bytes| bytes > 0), has_payload),
+        ("--outs", queues.outs.is_some(), !has_payload),
+        ("--use-srq", queues.use_srq, verb == Verb::Send || work.connection == Connection::Xrc),
+        ("--events", queues.events, verb != Verb::Write),
+        ("--report-cycles", style.cycles, is_latency),
+        ("--report-histogram", style.sorted, is_latency),
+        ("--report-unsorted", style.unsorted, is_latency),
+        ("such --output", style.only.is_some(), (style.only == Some(Figure::Latency)) == is_latency),
+    ];
+    match flags.into_iter().find(|&(_, is_given, is_known)| is_given && !is_known) {
+        Some((flag, ..)) => Err(Usage(format!("{} has no {flag}", name(*test)))),
+        None => Ok(()),
+    }
+}
