@@ -72,7 +72,7 @@ fn ratios(runs: &[Run], measure: Measure) -> Panel {
         }
     });
     let title = if measure == Measure::Bandwidth { "Ratio of bandwidth" } else { "Ratio of latency" };
-    Panel::new(title, ("Message size", Axis::Bytes), Axis::Linear, series.collect())
+    Panel::new(title, ("Message size", Axis::Bytes), Axis::Count, series.collect())
 }
 
 type Quantity = (&'static str, bool, fn(&Point) -> f64);
@@ -110,7 +110,7 @@ fn scaling(runs: &[Run]) -> Vec<Panel> {
             points.sort_by(|a, b| a.0.total_cmp(&b.0));
             let prefix = if has_several { format!("{}: ", run.name) } else { String::new() };
             let colour = groups.iter().position(|&group| group == (index, receivers)).unwrap_or(0);
-            let label = format!("{prefix}{connection}, {receivers} a host");
+            let label = format!("{prefix}{connection}, {receivers} per host");
             Series { is_dashed: connection == "RC", ..series(run, colour, label, points) }
         });
         let y = if title.starts_with("Million") { Axis::Linear } else { Axis::Log };

@@ -78,7 +78,7 @@ fn our_results_give_every_plot_and_each_says_what_it_ran_on() {
         ("latency", "Typical latency"),
         ("distribution", "xrc, 2 B"),
         ("comparison", "xrc / rc"),
-        ("scaling", "XRC, 2 a host"),
+        ("scaling", "XRC, 2 per host"),
     ] {
         assert_has(
             &lab.read(&format!("plots/{plot}.svg")),
