@@ -304,6 +304,8 @@ impl Hca {
             CONSUMER_INDEX,
             "CQ {cqn:#x} was armed at {consumer:#x}, ahead of the producer"
         );
+        // A completion that an event has already told of raises no other.
+        let waiting = waiting.min(cq.behind(cqc::LAST_NOTIFIED_INDEX.get32(&cq.context)));
         cq.armed = cq.armed.max(if command == 1 { Armed::Solicited } else { Armed::Any });
         if waiting > 0 && cq.held.is_none() && (cq.armed == Armed::Any || cq.behind(cq.solicited) < waiting) {
             self.notify(cqn, waiting);

@@ -30,9 +30,9 @@ fn an_armed_cq_raises_one_event() {
     assert_eq!(events(&host), 1, "the last event has not been read");
     arm(&host, &cq, 2, 2);
     assert_eq!(events(&host), 2, "completions are waiting");
-    assert_eq!(host.outcomes(&mut cq).len(), 6);
     arm(&host, &cq, 3, 2);
-    assert_eq!(events(&host), 2);
+    assert_eq!(events(&host), 2, "the last event told of them all");
+    assert_eq!(host.outcomes(&mut cq).len(), 6);
 }
 
 #[test]
