@@ -125,7 +125,7 @@ pub use ledger::CqHandle;
 #[cfg(feature = "model")]
 pub use mlx4_model as model;
 pub use mr::{Destination, FastRegion, Piece, ProtectionDomain, Region, RemoteAccess, RemoteAddress, Source};
-pub use platform::Locator;
+pub use platform::{Locator, PciFunction};
 pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortInfo, PortState};
 pub use qp::{
     AddressHandle, DatagramAddress, GlobalRoute, Grh, QpAttributes, QpState, QpStatus, QueuePair, RcBatch,
@@ -138,3 +138,9 @@ pub use srq::{
 };
 pub use stage::Stage;
 pub use xrc::{XrcBatch, XrcDomain, XrcInitiator, XrcTarget};
+
+/// For bringing a card up and for bug reports: commands by hand, and snapshots.
+pub mod inspect {
+    pub use crate::cmd::{IcmTable, Inspector, Record, Snapshot, Subject};
+    pub use crate::device::{Call, Console, Reply};
+}

@@ -24,6 +24,20 @@ pub enum Stage {
     Ports,
 }
 
+impl Stage {
+    /// Every stage, in order.
+    pub const ALL: &[Self] = &[
+        Self::Reset,
+        Self::QueryFirmware,
+        Self::RunFirmware,
+        Self::QueryCapabilities,
+        Self::MapIcm,
+        Self::InitHca,
+        Self::EventQueues,
+        Self::Ports,
+    ];
+}
+
 impl fmt::Display for Stage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

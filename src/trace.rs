@@ -4,8 +4,11 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-/// One action. All but [`Event::Reply`] are reported *before* the card sees them, so that a host which
+use crate::stage::Stage;
+
+/// One action. All but a reply and the end of a stage are reported *before* the card sees them, so that a host which
 /// hangs leaves a trail.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -59,6 +62,14 @@ pub enum Event<'a> {
         out_param: u64,
         /// The output mailbox. Empty if there is none, or if the command failed.
         output: &'a [u8],
+    },
+    /// The end of a stage of bring-up.
+    #[non_exhaustive]
+    Stage {
+        /// Which one.
+        stage: Stage,
+        /// How long it took.
+        time: Duration,
     },
 }
 

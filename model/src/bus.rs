@@ -29,12 +29,18 @@ pub enum DmaError {
     Overlap(u64),
     /// The range is empty, or runs past the end of the address space.
     BadRange,
+    /// The injected limit on mappings has been reached.
+    TooMany,
+    /// An injected fault has struck.
+    Refused,
 }
 
 impl Display for DmaError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             DmaError::Overlap(iova) => write!(f, "the range overlaps the DMA mapping at {iova:#x}"),
+            DmaError::TooMany => f.write_str("there are too many DMA mappings"),
+            DmaError::Refused => f.write_str("the model was told to refuse this mapping"),
             DmaError::BadRange => f.write_str("the range is empty or runs past the last address"),
         }
     }
@@ -64,6 +70,8 @@ pub(crate) struct Bus {
     /// The bus-master bit of config space.
     pub master: bool,
     pub interrupts_lost: bool,
+    /// There is no host: every address is taken to be mapped, and no access does anything.
+    pub blind: bool,
     /// In no order.
     mappings: Vec<Mapping>,
     /// The place of each mapping, by its start.
@@ -80,6 +88,7 @@ impl Bus {
         Bus {
             master: false,
             interrupts_lost: false,
+            blind: false,
             mappings: Vec::new(),
             places: BTreeMap::new(),
             recent,
@@ -116,9 +125,12 @@ impl Bus {
         bytes
     }
 
-    /// The number of mappings, and their bytes.
-    pub fn mapped(&self) -> (usize, u64) {
-        (self.mappings.len(), self.mappings.iter().map(|mapping| mapping.size).sum())
+    pub fn mappings(&self) -> usize {
+        self.mappings.len()
+    }
+
+    pub fn mapped_bytes(&self) -> u64 {
+        self.mappings.iter().map(|mapping| mapping.size).sum()
     }
 
     #[inline]
@@ -141,7 +153,14 @@ impl Bus {
         len: usize,
         mut each: impl FnMut(&dyn HostMemory, usize, Range<usize>),
     ) -> Checked<()> {
-        require!(self.master, BUS_MASTER_OFF, "the card cannot reach {iova:#x} while bus mastering is off");
+        if !self.master {
+            require!(
+                self.blind,
+                BUS_MASTER_OFF,
+                "the card cannot reach {iova:#x} while bus mastering is off"
+            );
+            return Ok(());
+        }
         let mut done = 0;
         while done < len {
             let at = iova.saturating_add(done as u64);

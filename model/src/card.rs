@@ -1,6 +1,7 @@
 //! The host's handle on a card.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,8 @@ use crate::bus::{DmaError, HostMemory};
 use crate::device::Device;
 use crate::engine::Engine;
 use crate::figures::{BAR0_SIZE, BAR2_SIZE};
-use crate::observer::Observer;
+use crate::host::{HostFaults, iova_ranges};
+use crate::observer::{Observer, Tap};
 use crate::options::{Fault, Options};
 use crate::rules::Violation;
 use crate::script::Script;
@@ -110,15 +112,28 @@ impl Card {
     /// Lets the card reach `memory` at `iova`.
     ///
     /// # Errors
-    /// If the range is empty, wraps, or overlaps another mapping.
+    /// If the range is empty, wraps, or overlaps another mapping, or if a fault strikes.
     pub fn map_dma(&self, iova: u64, memory: Arc<dyn HostMemory>) -> Result<(), DmaError> {
-        self.with(|device| device.hca.bus.map(iova, memory))
+        self.with(|device| {
+            device.host.admit_mapping(device.hca.bus.mappings())?;
+            device.hca.bus.map(iova, memory)
+        })
     }
 
     /// Removes the mappings that lie wholly in a range, and returns their bytes.
     /// The card never touches them again.
     pub fn unmap_dma(&self, iova: u64, size: u64) -> u64 {
-        self.with(|device| device.hca.bus.unmap(iova, size))
+        self.with(|device| if device.host.ignores_unmap { 0 } else { device.hca.bus.unmap(iova, size) })
+    }
+
+    /// The addresses that the host's IOMMU offers.
+    pub fn iova_ranges(&self) -> Vec<RangeInclusive<u64>> {
+        self.with(|device| iova_ranges(device.hca.options.amd_iommu))
+    }
+
+    /// The injected faults that the host must carry out.
+    pub fn host_faults(&self) -> HostFaults {
+        self.with(|device| device.host)
     }
 
     /// Sets what raises an MSI-X vector. The host owns the table, so a vector with a handler is live.
@@ -156,6 +171,11 @@ impl Card {
         self.with(|device| device.hca.log.observer = observer);
     }
 
+    /// Sets who gets each packet that the card sends, also to itself, before any is lost.
+    pub fn tap(&self, tap: Option<Tap>) {
+        self.with(|device| device.hca.log.tap = tap);
+    }
+
     /// Makes something go wrong.
     pub fn inject(&self, fault: Fault) {
         self.engine.change(|fabric| fabric.inject(self.index, fault));
@@ -164,7 +184,7 @@ impl Card {
     /// Counts what the card holds and has done.
     pub fn census(&self) -> Census {
         self.with(|device| {
-            let (objects, (dma_mappings, dma_bytes)) = (&device.hca.objects, device.hca.bus.mapped());
+            let (objects, bus) = (&device.hca.objects, &device.hca.bus);
             Census {
                 commands: device.commands.count,
                 qps: device.qps.len(),
@@ -172,8 +192,8 @@ impl Card {
                 cqs: objects.cqs.len(),
                 eqs: objects.eqs.len(),
                 mpts: objects.mpts.len(),
-                dma_bytes,
-                dma_mappings,
+                dma_bytes: bus.mapped_bytes(),
+                dma_mappings: bus.mappings(),
                 lent_bytes: device.hca.icm.lent_bytes(),
                 packets: device.packets,
             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::device::Device;
 use crate::options::{Fault, Options};
 use crate::packet::Packet;
+use crate::wire;
 
 pub(crate) struct Fabric {
     pub devices: Vec<Device>,
@@ -68,6 +69,7 @@ impl Fabric {
             return;
         }
         device.packets += 1;
+        device.hca.log.tap.iter().for_each(|tap| tap(route.port, &wire::encode(&packet)));
         let stays = route.force_loopback || port.owns_lid(route.destination_lid);
         if !stays {
             port.sent.count(&packet);

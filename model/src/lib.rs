@@ -31,6 +31,9 @@ mod observer;
 mod options;
 mod packet;
 
+mod host;
+mod wire;
+
 mod figures;
 
 mod port;
@@ -47,6 +50,7 @@ mod fabric;
 
 mod engine;
 
+mod replay;
 mod script;
 
 mod card;
@@ -57,8 +61,10 @@ pub mod serve;
 pub use bus::{DmaError, HostMemory};
 pub use card::{Card, Census};
 pub use hca::Segment;
-pub use observer::{Event, Observer};
+pub use host::HostFaults;
+pub use observer::{Event, Observer, Tap};
 pub use options::{Fault, OptionError, Options};
 pub use qp::SendWqe;
+pub use replay::{Replay, Verdict};
 pub use rules::{RULES, Rule, Violation};
 pub use script::{Script, ScriptError};

@@ -56,6 +56,13 @@ pub enum Event<'a> {
         /// The whole slot.
         wqe: &'a [u8],
     },
+    /// A completion, as the card writes it.
+    Completion {
+        /// Its CQ.
+        cqn: u32,
+        /// Its 32 bytes.
+        cqe: &'a [u8],
+    },
     /// A broken rule.
     Violation(&'a Violation),
 }
@@ -63,9 +70,13 @@ pub enum Event<'a> {
 /// A function that hears of each [`Event`].
 pub type Observer = Box<dyn Fn(&Event<'_>) + Send + Sync>;
 
+/// A function that gets the index of the port that sends each packet, and the packet's bytes.
+pub type Tap = Box<dyn Fn(usize, &[u8]) + Send + Sync>;
+
 #[derive(Default)]
 pub(crate) struct Log {
     pub observer: Option<Observer>,
+    pub tap: Option<Tap>,
     pub violations: Vec<Violation>,
 }
 

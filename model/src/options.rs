@@ -7,9 +7,10 @@ use crate::layout::command::{COMMANDS, Command, status};
 
 const SETTINGS: &str = "card=cx3pro|cx3|cx2, flr=on|off, cable=on|off, clock=real|virtual, timing=fast|real, \
     doorbells=mmio|memory, loopback=active|forced, activation=free|paired, manager=off|on, \
-    prefetch=doorbell|eager, seed=N";
+    prefetch=doorbell|eager, iommu=intel|amd, port1=ib|eth|vpi, port2=ib|eth|vpi, seed=N";
 const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, \
-    interrupts=lost|delivered, semaphore=held|free";
+    interrupts=lost|delivered, semaphore=held|free, bus=dead|alive, reset=fails|works, msix=off, mappings=MOST, \
+    map=NTH, unmap=ignored|obeyed";
 
 /// Which card the model is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,6 +22,16 @@ pub(crate) enum Generation {
     Cx3,
     /// ConnectX-2, firmware 2.9.1200.
     Cx2,
+}
+
+/// What a port can speak.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum PortKind {
+    #[default]
+    InfiniBand,
+    Ethernet,
+    /// Either, as the driver chooses.
+    Vpi,
 }
 
 /// How a card is built. Parse it from `key=value,key=value`; `docs/model.md` lists the keys.
@@ -37,6 +48,8 @@ pub struct Options {
     pub(crate) paired_activation: bool,
     pub(crate) manager: bool,
     pub(crate) eager_prefetch: bool,
+    pub(crate) amd_iommu: bool,
+    pub(crate) ports: [PortKind; 2],
     pub(crate) seed: u64,
     pub(crate) faults: Vec<Fault>,
 }
@@ -62,6 +75,14 @@ impl Options {
             ("activation", "free" | "paired") => self.paired_activation = value == "paired",
             ("manager", "off" | "on") => self.manager = value == "on",
             ("prefetch", "doorbell" | "eager") => self.eager_prefetch = value == "eager",
+            ("iommu", "intel" | "amd") => self.amd_iommu = value == "amd",
+            ("port1" | "port2", "ib" | "eth" | "vpi") => {
+                self.ports[usize::from(key == "port2")] = match value {
+                    "ib" => PortKind::InfiniBand,
+                    "eth" => PortKind::Ethernet,
+                    _ => PortKind::Vpi,
+                };
+            }
             ("seed", _) if let Some(seed) = number(value) => self.seed = seed,
             ("fail" | "hang", _) => self.faults.push(item.parse()?),
             _ => self.faults.push(item.parse().map_err(|_| {
@@ -121,6 +142,18 @@ pub enum Fault {
     InterruptsLost(bool),
     /// Whether someone else holds the flash semaphore.
     SemaphoreHeld(bool),
+    /// Whether the card has left the bus, so that its BARs read all ones.
+    BusDead(bool),
+    /// Whether the host fails to reset the function.
+    ResetFails(bool),
+    /// The host cannot enable MSI-X.
+    NoMsix,
+    /// The host allows only so many DMA mappings.
+    MappingLimit(u32),
+    /// One DMA mapping fails, counting from 1 at the injection.
+    FailMapping(u32),
+    /// Whether unmapping does nothing.
+    UnmapIgnored(bool),
 }
 
 impl FromStr for Fault {
@@ -149,6 +182,12 @@ impl FromStr for Fault {
             ("fatal", "now") => Ok(Fault::Fatal),
             ("interrupts", value @ ("lost" | "delivered")) => Ok(Fault::InterruptsLost(value == "lost")),
             ("semaphore", value @ ("held" | "free")) => Ok(Fault::SemaphoreHeld(value == "held")),
+            ("bus", value @ ("dead" | "alive")) => Ok(Fault::BusDead(value == "dead")),
+            ("reset", value @ ("fails" | "works")) => Ok(Fault::ResetFails(value == "fails")),
+            ("msix", "off") => Ok(Fault::NoMsix),
+            ("mappings", value) if let Some(most) = number(value) => Ok(Fault::MappingLimit(most)),
+            ("map", value) if let Some(nth @ 1..) = number(value) => Ok(Fault::FailMapping(nth)),
+            ("unmap", value @ ("ignored" | "obeyed")) => Ok(Fault::UnmapIgnored(value == "ignored")),
             _ => Err(bad()),
         }
     }

@@ -50,8 +50,13 @@ impl Packet {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Body {
     Request(Request),
-    Response(Response),
-    Datagram { qkey: u32, source_qpn: u32, trailer: Trailer },
+    /// With the number of messages that the responder has finished.
+    Response(Response, u32),
+    Datagram {
+        qkey: u32,
+        source_qpn: u32,
+        trailer: Trailer,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -125,6 +130,11 @@ pub(crate) enum Response {
     OutOfSequence,
     /// A fatal NAK, as the syndrome that the requester reports.
     Refused(u8),
-    /// One packet of a read's data, or an atomic operation's old value.
-    Data,
+    /// One packet of a read's data.
+    Data {
+        first: bool,
+        last: bool,
+    },
+    /// An atomic operation's old value, in the host's byte order.
+    Old,
 }

@@ -11,13 +11,15 @@ use crate::layout::{Field, Layout};
 pub struct Rule {
     /// Its name, as in [`Violation::rule`].
     pub name: &'static str,
+    /// The section of `docs/hw-notes.md` that has the facts behind it.
+    pub section: &'static str,
     /// The status of a command that breaks it.
     status: u8,
 }
 
 macro_rules! rules {
-    ($($constant:ident $name:literal $status:ident;)*) => {
-        $(pub(crate) const $constant: Rule = Rule { name: $name, status: status::$status };)*
+    ($($constant:ident $name:literal $status:ident $section:literal;)*) => {
+        $(pub(crate) const $constant: Rule = Rule { name: $name, section: $section, status: status::$status };)*
 
         /// Every rule. `docs/model.md` explains each.
         pub const RULES: &[Rule] = &[$($constant),*];
@@ -25,42 +27,42 @@ macro_rules! rules {
 }
 
 rules! {
-    REGISTER_ACCESS "register-access" INTERNAL_ERROR;
-    MEMORY_DECODE_OFF "memory-decode-off" INTERNAL_ERROR;
-    ACCESS_DURING_RESET "access-during-reset" INTERNAL_ERROR;
-    SEMAPHORE "semaphore" INTERNAL_ERROR;
-    BUS_MASTER_OFF "bus-master-off" INTERNAL_ERROR;
-    DMA_UNMAPPED "dma-unmapped" INTERNAL_ERROR;
-    COMMAND_BUSY "command-busy" INTERNAL_ERROR;
-    COMMAND_TOGGLE "command-toggle" INTERNAL_ERROR;
-    COMMAND_UNKNOWN "command-unknown" BAD_OPCODE;
-    COMMAND_ORDER "command-order" BAD_SYSTEM_STATE;
-    COMMAND_PARAMETER "command-parameter" BAD_PARAMETER;
-    PAGE_LIST "page-list" BAD_PARAMETER;
-    ICM_LAYOUT "icm-layout" BAD_PARAMETER;
-    ICM_UNBACKED "icm-unbacked" ICM_ERROR;
-    ICM_UNMAP "icm-unmap" INTERNAL_ERROR;
-    RESERVED_BITS "reserved-bits" BAD_PARAMETER;
-    FIELD_RANGE "field-range" BAD_PARAMETER;
-    OBJECT_NUMBER "object-number" BAD_INDEX;
-    OBJECT_STATE "object-state" BAD_RESOURCE_STATE;
-    OBJECT_MISSING "object-missing" BAD_RESOURCE;
-    OBJECT_IN_USE "object-in-use" RESOURCE_BUSY;
-    MTT_ENTRY "mtt-entry" BAD_PARAMETER;
-    DOORBELL_RECORD "doorbell-record" BAD_PARAMETER;
-    RING_OWNERSHIP "ring-ownership" BAD_PARAMETER;
-    QP_TRANSITION "qp-transition" BAD_RESOURCE_STATE;
-    QP_OPTIONAL_MASK "qp-optional-mask" BAD_PARAMETER;
-    DOORBELL "doorbell" INTERNAL_ERROR;
-    CONSUMER_INDEX "consumer-index" INTERNAL_ERROR;
-    EQ_OVERRUN "eq-overrun" INTERNAL_ERROR;
-    SEND_HEADROOM "send-headroom" BAD_PARAMETER;
-    STALE_PREFETCH "stale-prefetch" INTERNAL_ERROR;
-    WQE_FORMAT "wqe-format" INTERNAL_ERROR;
-    RECEIVE_COUNT "receive-count" INTERNAL_ERROR;
-    SRQ_LINK "srq-link" INTERNAL_ERROR;
-    XRC_DOMAIN "xrc-domain" BAD_PARAMETER;
-    NOT_MODELLED "not-modelled" BAD_PARAMETER;
+    REGISTER_ACCESS "register-access" INTERNAL_ERROR "reset";
+    MEMORY_DECODE_OFF "memory-decode-off" INTERNAL_ERROR "reset";
+    ACCESS_DURING_RESET "access-during-reset" INTERNAL_ERROR "reset";
+    SEMAPHORE "semaphore" INTERNAL_ERROR "reset";
+    BUS_MASTER_OFF "bus-master-off" INTERNAL_ERROR "reset";
+    DMA_UNMAPPED "dma-unmapped" INTERNAL_ERROR "context-memory";
+    COMMAND_BUSY "command-busy" INTERNAL_ERROR "commands";
+    COMMAND_TOGGLE "command-toggle" INTERNAL_ERROR "commands";
+    COMMAND_UNKNOWN "command-unknown" BAD_OPCODE "commands";
+    COMMAND_ORDER "command-order" BAD_SYSTEM_STATE "commands";
+    COMMAND_PARAMETER "command-parameter" BAD_PARAMETER "commands";
+    PAGE_LIST "page-list" BAD_PARAMETER "context-memory";
+    ICM_LAYOUT "icm-layout" BAD_PARAMETER "context-memory";
+    ICM_UNBACKED "icm-unbacked" ICM_ERROR "context-memory";
+    ICM_UNMAP "icm-unmap" INTERNAL_ERROR "context-memory";
+    RESERVED_BITS "reserved-bits" BAD_PARAMETER "commands";
+    FIELD_RANGE "field-range" BAD_PARAMETER "objects";
+    OBJECT_NUMBER "object-number" BAD_INDEX "objects";
+    OBJECT_STATE "object-state" BAD_RESOURCE_STATE "objects";
+    OBJECT_MISSING "object-missing" BAD_RESOURCE "objects";
+    OBJECT_IN_USE "object-in-use" RESOURCE_BUSY "objects";
+    MTT_ENTRY "mtt-entry" BAD_PARAMETER "context-memory";
+    DOORBELL_RECORD "doorbell-record" BAD_PARAMETER "work-queues";
+    RING_OWNERSHIP "ring-ownership" BAD_PARAMETER "work-queues";
+    QP_TRANSITION "qp-transition" BAD_RESOURCE_STATE "objects";
+    QP_OPTIONAL_MASK "qp-optional-mask" BAD_PARAMETER "objects";
+    DOORBELL "doorbell" INTERNAL_ERROR "work-queues";
+    CONSUMER_INDEX "consumer-index" INTERNAL_ERROR "completions-and-events";
+    EQ_OVERRUN "eq-overrun" INTERNAL_ERROR "completions-and-events";
+    SEND_HEADROOM "send-headroom" BAD_PARAMETER "work-queues";
+    STALE_PREFETCH "stale-prefetch" INTERNAL_ERROR "work-queues";
+    WQE_FORMAT "wqe-format" INTERNAL_ERROR "work-queues";
+    RECEIVE_COUNT "receive-count" INTERNAL_ERROR "work-queues";
+    SRQ_LINK "srq-link" INTERNAL_ERROR "work-queues";
+    XRC_DOMAIN "xrc-domain" BAD_PARAMETER "xrc";
+    NOT_MODELLED "not-modelled" BAD_PARAMETER "commands";
 }
 
 /// A rule that the driver broke.
@@ -83,7 +85,9 @@ impl Display for Violation {
         if let Some(field) = &self.field {
             write!(f, ", field {field}")?;
         }
-        write!(f, ": {}", self.detail)
+        write!(f, ": {}", self.detail)?;
+        let rule = Rule::by_name(self.rule);
+        rule.map_or(Ok(()), |rule| write!(f, " (see docs/hw-notes.md#{})", rule.section))
     }
 }
 
@@ -127,6 +131,11 @@ impl Failure {
 }
 
 impl Rule {
+    /// The rule with this name.
+    pub fn by_name(name: &str) -> Option<Rule> {
+        RULES.iter().find(|rule| rule.name == name).copied()
+    }
+
     #[cold]
     pub(crate) fn broken(self, detail: impl Display) -> Failure {
         let detail = detail.to_string();

@@ -229,6 +229,11 @@ pub struct Capabilities {
 }
 
 impl Capabilities {
+    /// Whether each port can have a traffic counter of its own.
+    pub(crate) fn counts_ports(&self) -> bool {
+        self.features.contains(Features::COUNTERS) && self.counters > self.ports.into()
+    }
+
     /// The firmware must be running.
     pub(crate) fn query(channel: &Channel) -> Result<Self> {
         Self::decode(&channel.query(Command::new(QUERY_DEV_CAP, 0))?)

@@ -1,6 +1,6 @@
 //! The host command register (HCR): one command at a time, polled to its end.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, TryLockError};
 use std::time::Duration;
 
 use vm_memory::Bytes;
@@ -35,8 +35,11 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const EAGER_READS: u32 = 64;
 
 /// Whether the register looks as it does after a reset: idle, and expecting the toggle to be set.
-pub(crate) fn ready_for_first_command(bar0: &Bar) -> bool {
-    bar0.read32(CONTROL) & (GO | TOGGLE) == 0
+pub(crate) fn ready_for_first_command(bar0: &Bar) -> Result<bool> {
+    match bar0.read32(CONTROL) {
+        Bar::ALL_ONES => Err(Error::NotResponding),
+        control => Ok(control & (GO | TOGGLE) == 0),
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -121,6 +124,11 @@ impl Channel {
         lock(&self.state).halted_by.is_some()
     }
 
+    /// Whether no thread is waiting for a command.
+    pub(super) fn is_free(&self) -> bool {
+        !matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
+    }
+
     /// A command without mailboxes. Gives its immediate output.
     pub(crate) fn run(&self, command: Command) -> Result<u64> {
         self.execute(command, &[], &mut [])
@@ -152,7 +160,8 @@ impl Channel {
         Ok(output)
     }
 
-    fn execute(&self, mut command: Command, input: &[u8], output: &mut [u8]) -> Result<u64> {
+    /// An empty `input` or `output` stands for no mailbox.
+    pub(crate) fn execute(&self, mut command: Command, input: &[u8], output: &mut [u8]) -> Result<u64> {
         let Opcode { code: opcode, name } = command.opcode;
         let mailbox_error =
             |cause| Error::io(format!("using the mailbox of {name}"))(std::io::Error::other(cause));

@@ -7,8 +7,10 @@ use std::sync::{Arc, Mutex};
 use zerocopy::FromZeros;
 use zerocopy::big_endian::U64;
 
+use super::inspector::View;
 use super::opcode::{MAP_ICM, Opcode, UNMAP_ICM};
-use super::{Channel, Command};
+use super::roster::Roster;
+use super::{Channel, Command, Inspector, RingPlace, Subject};
 use crate::dma::{Dma, DmaBuf, PAGE};
 use crate::error::{Error, Result};
 use crate::platform::Platform;
@@ -35,13 +37,17 @@ struct Debts {
     loans: Vec<Box<dyn Any + Send>>,
     /// Why an orderly shutdown is out of the question.
     spoiled: Option<Error>,
+    /// Nothing has failed, but the card's state is not known.
+    ends_by_reset: bool,
     settled: bool,
 }
 
 /// Dropping this shuts the card down from wherever bring-up had got to, and only then frees its memory.
 pub(crate) struct Firmware {
-    channel: Channel,
+    channel: Arc<Channel>,
     debts: Mutex<Debts>,
+    pub(crate) roster: Arc<Mutex<Roster>>,
+    inspector: Option<Inspector>,
     tracer: Tracer,
     pub(crate) dma: Arc<Dma>,
     pub(crate) platform: Arc<dyn Platform>,
@@ -52,10 +58,19 @@ impl Firmware {
     pub(crate) const BLOCK: usize = 256 << 10;
 
     /// The card must have just been reset.
-    pub(crate) fn new(platform: Arc<dyn Platform>, tracer: Tracer) -> Result<Self> {
+    pub(crate) fn new(
+        platform: Arc<dyn Platform>,
+        tracer: Tracer,
+        inspector: Option<Inspector>,
+    ) -> Result<Self> {
         let dma = Dma::new(platform.clone())?;
-        let channel = Channel::new(platform.clone(), &dma, tracer.clone())?;
-        let firmware = Self { channel, debts: Mutex::default(), tracer, dma, platform };
+        let (channel, roster) =
+            (Arc::new(Channel::new(platform.clone(), &dma, tracer.clone())?), Arc::default());
+        if let Some(inspector) = &inspector {
+            let (channel, roster) = (channel.clone(), Arc::clone(&roster));
+            inspector.attach(View { channel, roster, dma: dma.clone(), platform: platform.clone() });
+        }
+        let firmware = Self { channel, debts: Mutex::default(), roster, inspector, tracer, dma, platform };
         firmware.config().command(BUS_MASTER, 0)?;
         Ok(firmware)
     }
@@ -77,6 +92,15 @@ impl Firmware {
     /// Notes that the card still holds an object, so that only a reset can end its use of memory.
     pub(crate) fn spoil(&self, cause: Error) {
         lock(&self.debts).spoiled.get_or_insert(cause);
+    }
+
+    pub(crate) fn end_by_reset(&self) {
+        lock(&self.debts).ends_by_reset = true;
+    }
+
+    /// Puts something that the card now holds into snapshots.
+    pub(crate) fn enlist(&self, subject: Subject, number: u32, ring: RingPlace) {
+        lock(&self.roster).subjects.insert((subject, number), ring);
     }
 
     /// Lends `pages` pages that have no ICM address, through MAP_FA or MAP_ICM_AUX.
@@ -120,7 +144,11 @@ impl Firmware {
         }
         debts.undo.sort_by_key(|&(stage, _)| stage);
         let failed = |stage| move |cause| Error::Shutdown { stage, cause: Box::new(cause) };
+        if debts.spoiled.is_none() {
+            lock(&self.roster).subjects.clear();
+        }
         let outcome = match debts.spoiled.take() {
+            _ if debts.ends_by_reset => Ok(()),
             Some(cause) => Err(failed(Stage::InitHca)(cause)),
             None => debts
                 .undo
@@ -128,7 +156,13 @@ impl Firmware {
                 .rev()
                 .try_for_each(|&(stage, undo)| self.run(undo).map(drop).map_err(failed(stage))),
         };
-        if outcome.is_err() || self.is_halted() {
+        if let Some(inspector) = &self.inspector {
+            if outcome.is_err() {
+                inspector.note_failure();
+            }
+            inspector.detach();
+        }
+        if outcome.is_err() || debts.ends_by_reset || self.is_halted() {
             self.tracer.report(Event::Reset { kind: "function" });
             if let Err(error) = self.platform.reset_function() {
                 log::debug!("could not reset the card: {error}");

@@ -14,12 +14,19 @@ pub(crate) struct ErrorBuffer {
 }
 
 impl ErrorBuffer {
+    fn word(&self, index: u32) -> u32 {
+        self.bar.read32(self.offset.saturating_add(u64::from(index) * 4))
+    }
+
+    pub(super) fn words(&self) -> Vec<u32> {
+        (0..self.words.min(MAX_WORDS)).map(|index| self.word(index)).collect()
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
-        let word = |index: u32| self.bar.read32(self.offset.saturating_add(u64::from(index) * 4));
-        match word(0) {
+        match self.word(0) {
             0 => Ok(()),
             Bar::ALL_ONES => Err(Error::NotResponding),
-            _ => Err(Error::Fatal { words: (0..self.words.min(MAX_WORDS)).map(word).collect() }),
+            _ => Err(Error::Fatal { words: self.words() }),
         }
     }
 }

@@ -5,7 +5,9 @@ mod channel;
 mod firmware;
 mod health;
 mod identity;
+mod inspector;
 pub(crate) mod opcode;
+mod roster;
 mod status;
 
 pub(crate) use capabilities::{BlueFlameShape, EntrySizes, Reserved};
@@ -15,4 +17,7 @@ pub(crate) use firmware::Firmware;
 pub(crate) use health::ErrorBuffer;
 pub use identity::FirmwareVersion;
 pub(crate) use identity::{FirmwareInfo, query_board_id};
+pub use inspector::{Inspector, Record, Snapshot};
+pub(crate) use roster::RingPlace;
+pub use roster::{IcmTable, Subject};
 pub(crate) use status::{BAD_SIZE, OVER_LIMIT};

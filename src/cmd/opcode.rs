@@ -7,9 +7,15 @@ pub(crate) struct Opcode {
 }
 
 macro_rules! opcodes {
-    ($($code:literal $constant:ident $(as $name:literal)?,)+) => {$(
-        pub(crate) const $constant: Opcode = Opcode { code: $code, name: [$($name,)? stringify!($constant)][0] };
-    )+};
+    ($($code:literal $constant:ident $(as $name:literal)?,)+) => {
+        $(pub(crate) const $constant: Opcode = Opcode { code: $code, name: [$($name,)? stringify!($constant)][0] };)+
+
+        impl Opcode {
+            pub(crate) fn by_code(code: u16) -> Self {
+                [$($constant),+].into_iter().find(|known| known.code == code).unwrap_or(Self { code, name: "a command" })
+            }
+        }
+    };
 }
 
 opcodes! {
@@ -67,4 +73,10 @@ opcodes! {
     0x01e TO_ERR_QP as "2ERR_QP",
     0x021 TO_RST_QP as "2RST_QP",
     0x022 QUERY_QP,
+    // Only for snapshots.
+    0x00e QUERY_MPT,
+    0x015 QUERY_EQ,
+    0x018 QUERY_CQ,
+    0x030 DIAG_RPRT,
+    0x054 QUERY_IF_STAT,
 }

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32, U64};
 
-use crate::cmd::Command;
 use crate::cmd::opcode::{HW2SW_CQ, MODIFY_CQ, SW2HW_CQ};
+use crate::cmd::{Command, Subject};
 use crate::dma::{EntryRing, Record};
 use crate::error::{Error, Result, check_range};
 use crate::hca::{Hca, Object};
@@ -92,6 +92,7 @@ pub(super) fn create(hca: &Arc<Hca>, config: CqConfig) -> Result<Created> {
         record: record.iova().into(),
         ..CqContext::new_zeroed()
     };
+    object.list_as(Subject::Cq, cqn, mtt.place());
     let rings = Arc::new(Mutex::new(vec![mtt]));
     object.hold((rings.clone(), record.clone()));
     // Variant 1 spares the firmware filling the ring, which `EntryRing::new` has done.
@@ -116,7 +117,10 @@ pub(super) fn resize(hca: &Hca, cqn: u32, rings: &Rings, entries: u32, mtt: Mtt)
     let context = CqContext { size_and_uar, translation: mtt.translation(), ..CqContext::new_zeroed() };
     let outcome = hca.firmware.send(Command::new(MODIFY_CQ, cqn).variant(RESIZE), &context);
     match outcome {
-        Ok(()) => *lock(rings) = vec![mtt],
+        Ok(()) => {
+            hca.firmware.enlist(Subject::Cq, cqn, mtt.place());
+            *lock(rings) = vec![mtt];
+        }
         Err(Error::Command { .. }) => {}
         Err(_) => lock(rings).push(mtt),
     }

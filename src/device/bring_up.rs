@@ -5,10 +5,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::console::Reached;
 use super::init_hca::InitHca;
 use super::{CqeSize, Device, Identity, OpenOptions, ports};
 use crate::cmd::opcode::{CLOSE_HCA, INIT_HCA, MAP_FA, MOD_STAT_CFG, RUN_FW, UNMAP_FA};
-use crate::cmd::{Capabilities, Command, Features, Firmware, FirmwareInfo, FirmwareVersion, query_board_id};
+use crate::cmd::{
+    Capabilities, Command, Features, Firmware, FirmwareInfo, FirmwareVersion, Inspector, query_board_id,
+};
 use crate::eq::{Events, Interrupts};
 use crate::error::{Error, Result};
 use crate::hca::{Hca, Uars};
@@ -18,16 +21,30 @@ use crate::platform::Platform;
 use crate::platform::pci::DEVICE_ID;
 use crate::port::NodeInfo;
 use crate::stage::Stage;
+use crate::sync::lock;
+use crate::trace::Event;
 
-pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions) -> Result<Device> {
+pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions, last: Stage) -> Result<Reached> {
     let start = platform.now();
     options.reset.run(&mut *platform, &options.tracer).map_err(failed(Stage::Reset))?;
     let platform = Arc::<dyn Platform>::from(platform);
-    let mut stages = Stages { platform: &*platform, last_end: start, times: Vec::new() };
-    let firmware = stages.run(Stage::Reset, || Firmware::new(platform.clone(), options.tracer.clone()))?;
+    let mut stages = Stages { platform: &*platform, options, last_end: start, times: Vec::new() };
+    let firmware = stages.run(Stage::Reset, || {
+        Firmware::new(platform.clone(), options.tracer.clone(), options.inspector.clone())
+    })?;
+    // The firmware keeps all that it has been lent, so nothing else need outlive a stop.
+    macro_rules! may_stop {
+        () => {
+            if stages.times.last().is_some_and(|&(stage, _)| stage == last) {
+                return Ok(Reached::Stage(firmware, stages.times));
+            }
+        };
+    }
+    may_stop!();
 
     let FirmwareInfo { version, pages, error_buffer } =
         stages.run(Stage::QueryFirmware, || FirmwareInfo::query(&firmware, &*platform))?;
+    may_stop!();
 
     stages.run(Stage::RunFirmware, || {
         firmware.lend_pages(Stage::RunFirmware, MAP_FA, UNMAP_FA, pages)?;
@@ -36,14 +53,18 @@ pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions) -> Res
         firmware.watch(error_buffer);
         set_page_size(&firmware)
     })?;
+    may_stop!();
 
     let (mut caps, layout, cqe_size) = stages.run(Stage::QueryCapabilities, || {
         let caps = Capabilities::query(&firmware)?;
         let (layout, cqe_size) = (Layout::plan(&options.profile, &caps)?, choose_cqe_size(options, &caps)?);
+        lock(&firmware.roster).tables = layout.describe();
         Ok((caps, layout, cqe_size))
     })?;
+    may_stop!();
 
     let icm = stages.run(Stage::MapIcm, || Icm::map(&firmware, layout, &caps.reserved))?;
+    may_stop!();
 
     let uars = stages.run(Stage::InitHca, || {
         firmware.send(Command::new(INIT_HCA, 0), &InitHca::new(&icm.layout, &caps, cqe_size))?;
@@ -51,30 +72,35 @@ pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions) -> Res
         caps.correct_after_init(&firmware)?;
         Uars::new(&*platform, &caps, options.blueflame)
     })?;
+    may_stop!();
 
     let interrupts =
         Interrupts { enabled: options.interrupts, completion_vectors: options.completion_vectors };
     let events =
         stages.run(Stage::EventQueues, || Events::start(&firmware, &icm, &caps, &uars.bar, interrupts))?;
+    may_stop!();
 
     let hca = Arc::new(Hca::new(firmware, icm, caps, uars, events, cqe_size as usize));
     let (agent, identity) =
         stages.run(Stage::Ports, || Ok((ports::start(&hca, options)?, identify(&hca.firmware, version)?)))?;
-    Ok(Device { agent, hca, identity, stages: stages.times })
+    Ok(Reached::End(Device { agent, hca, identity, stages: stages.times }))
 }
 
 struct Stages<'a> {
     platform: &'a dyn Platform,
+    options: &'a OpenOptions,
     last_end: Duration,
     times: Vec<(Stage, Duration)>,
 }
 
 impl Stages<'_> {
     fn run<T>(&mut self, stage: Stage, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let outcome = work().map_err(failed(stage))?;
+        let outcome = work().inspect_err(|_| self.options.inspector.iter().for_each(Inspector::note_failure));
+        let outcome = outcome.map_err(failed(stage))?;
         let end = self.platform.now();
         let time = end.saturating_sub(std::mem::replace(&mut self.last_end, end));
         log::info!("stage {stage} took {time:.1?}");
+        self.options.tracer.report(Event::Stage { stage, time });
         self.times.push((stage, time));
         Ok(outcome)
     }

@@ -1,6 +1,7 @@
 //! The entry point: opening a card, creating what needs no other object, and closing it.
 
 mod bring_up;
+mod console;
 mod init_hca;
 mod options;
 mod ports;
@@ -10,6 +11,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use console::{Call, Console, Reply};
 pub use options::{CqeSize, OpenOptions};
 pub use reset::Reset;
 

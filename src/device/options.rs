@@ -1,10 +1,13 @@
 //! The choices that are made when a device is opened.
 
+use super::console::Reached;
 use super::ports::PortOptions;
-use super::{Device, Reset, bring_up};
-use crate::error::Result;
+use super::{Console, Device, Reset, bring_up};
+use crate::cmd::Inspector;
+use crate::error::{Error, Result};
 use crate::icm::Profile;
 use crate::platform::Locator;
+use crate::stage::Stage;
 use crate::trace::{Event, Tracer};
 
 /// The size of every CQ entry of a device. Both sizes hold the same 32 bytes.
@@ -28,6 +31,7 @@ pub struct OpenOptions {
     pub(super) blueflame: bool,
     pub(super) ports: PortOptions,
     pub(super) tracer: Tracer,
+    pub(super) inspector: Option<Inspector>,
 }
 
 impl Default for OpenOptions {
@@ -41,6 +45,7 @@ impl Default for OpenOptions {
             blueflame: false,
             ports: PortOptions::default(),
             tracer: Tracer::default(),
+            inspector: None,
         }
     }
 }
@@ -68,6 +73,8 @@ impl OpenOptions {
         /// as many QPs as the card has registers (7168). The default is no: it needs root, and a kernel that
         /// lets sysfs map a BAR of a function on vfio-pci.
         blueflame: bool,
+        /// Lets `inspector` take snapshots of the card.
+        inspector: Inspector,
     }
 
     /// Boots the card as Linux would, for one that does not run otherwise: with [`Profile::linux`], and with QP0
@@ -91,6 +98,17 @@ impl OpenOptions {
     /// [`Host`](crate::Error::Host) if the card cannot be taken, and [`BringUp`](crate::Error::BringUp) if a
     /// stage fails. Either way the card is left stopped, and no memory stays pinned.
     pub fn open(&self, locator: &Locator) -> Result<Device> {
-        bring_up::run(locator.open()?, self)
+        match bring_up::run(locator.open()?, self, Stage::Ports)? {
+            Reached::End(device) => Ok(device),
+            Reached::Stage(..) => Err(Error::Invalid("bring-up ended early".into())),
+        }
+    }
+
+    /// Like [`OpenOptions::open`], but stops after the stage `last`, and gives the card for commands by hand.
+    ///
+    /// # Errors
+    /// As there.
+    pub fn boot(&self, locator: &Locator, last: Stage) -> Result<Console> {
+        bring_up::run(locator.open()?, self, last).map(Console)
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::OpenOptions;
 use crate::agent::{self, Agent};
+use crate::cmd::Subject;
 use crate::error::Result;
 use crate::hca::Hca;
 use crate::port;
@@ -25,5 +26,14 @@ pub(super) fn start(hca: &Arc<Hca>, options: &OpenOptions) -> Result<Option<Agen
     }
     let agent = options.take_special_qps.then(|| Agent::start(hca, &ports)).transpose()?;
     ports.iter().try_for_each(|&number| port::start(&hca.firmware, number))?;
+    let mut subjects = vec![(Subject::TransportCounters, 0)];
+    for number in 1..=hca.caps.ports {
+        subjects.push((Subject::Port, number));
+        subjects.extend(hca.caps.counts_ports().then_some((Subject::Traffic, number)));
+    }
+    subjects.extend(
+        ports.iter().flat_map(|&number| [(Subject::PortInfo, number), (Subject::PortCounters, number)]),
+    );
+    subjects.into_iter().for_each(|(subject, number)| hca.firmware.enlist(subject, number.into(), 0..0));
     Ok(agent)
 }

@@ -56,9 +56,10 @@ impl Reset {
         await_config_space(config)?;
         config.command(MEMORY_SPACE, BUS_MASTER)?;
         let bar0 = platform.map_bar(0)?;
-        wait(config, "the firmware after the reset", "try another kind of reset", RETURN_TIMEOUT, || {
-            Ok(ready_for_first_command(&bar0))
-        })
+        // The BAR may read all ones for a while, so that is an error only if it lasts.
+        let is_ready = || Ok(ready_for_first_command(&bar0).unwrap_or(false));
+        wait(config, "the firmware after the reset", "try another kind of reset", RETURN_TIMEOUT, is_ready)
+            .map_err(|timeout| ready_for_first_command(&bar0).err().unwrap_or(timeout))
     }
 }
 

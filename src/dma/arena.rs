@@ -4,6 +4,7 @@
 //! one huge page. Large ones get a mapping of their own.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -24,7 +25,8 @@ const IOVA_ORDER: u32 = 57;
 struct Space {
     platform: Arc<dyn Platform>,
     iovas: Mutex<Buddy>,
-    pinned: AtomicU64,
+    /// The length of each mapping, by its bus address.
+    mapped: Mutex<BTreeMap<u64, u64>>,
 }
 
 /// Host memory that the card reaches at `iova`, until this is dropped.
@@ -47,7 +49,7 @@ impl Mapping {
             Error::Exhausted { what: "bus addresses", fix: "drop large regions, or use smaller ones" };
         let iova = lock(&space.iovas).allocate(order).ok_or(exhausted)?;
         space.platform.map_dma(iova, &memory).inspect_err(|_| lock(&space.iovas).free(iova, order))?;
-        space.pinned.fetch_add(len as u64, Relaxed);
+        lock(&space.mapped).insert(iova, len as u64);
         Ok(Arc::new(Self { space: space.clone(), memory, iova, is_mapped: true.into() }))
     }
 
@@ -60,7 +62,7 @@ impl Mapping {
                 self.is_mapped.store(true, Relaxed);
                 return false;
             }
-            self.space.pinned.fetch_sub(len as u64, Relaxed);
+            lock(&self.space.mapped).remove(&self.iova);
         }
         true
     }
@@ -96,7 +98,7 @@ impl Dma {
             iovas.add(start..range.end().saturating_add(1).min(1 << IOVA_ORDER));
         }
         Ok(Arc::new(Self {
-            space: Arc::new(Space { platform, iovas: Mutex::new(iovas), pinned: AtomicU64::new(0) }),
+            space: Arc::new(Space { platform, iovas: Mutex::new(iovas), mapped: Mutex::default() }),
             arenas: Mutex::new(Arenas { blocks: Buddy::new(ARENA_ORDER), by_iova: BTreeMap::new() }),
             in_use: AtomicU64::new(0),
         }))
@@ -149,7 +151,11 @@ impl Dma {
     }
 
     pub(crate) fn pinned_bytes(&self) -> u64 {
-        self.space.pinned.load(Relaxed)
+        lock(&self.space.mapped).values().sum()
+    }
+
+    pub(crate) fn mappings(&self) -> Vec<Range<u64>> {
+        lock(&self.space.mapped).iter().map(|(&iova, len)| iova..iova + len).collect()
     }
 
     pub(crate) fn bytes_in_use(&self) -> u64 {

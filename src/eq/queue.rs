@@ -5,7 +5,7 @@ use zerocopy::big_endian::U32;
 
 use super::event::{Eqe, Report};
 use crate::cmd::opcode::{HW2SW_EQ, SW2HW_EQ};
-use crate::cmd::{Capabilities, Command, Features, Firmware};
+use crate::cmd::{Capabilities, Command, Features, Firmware, Subject};
 use crate::dma::{ENTRY_BYTES, EntryRing, PAGE, barrier};
 use crate::error::Result;
 use crate::icm::{Icm, Translation};
@@ -64,9 +64,11 @@ impl Builder<'_> {
             translation: mtt.translation(),
             ..EqContext::new_zeroed()
         };
+        let place = mtt.place();
         firmware.keep(mtt);
         firmware.send(Command::new(SW2HW_EQ, eqn), &context)?;
         firmware.on_shutdown(Stage::EventQueues, Command::take_back(HW2SW_EQ, eqn));
+        firmware.enlist(Subject::Eq, eqn, place);
         Ok(EventQueue { ring, index: 0, doorbell })
     }
 }

@@ -112,7 +112,8 @@ macro_rules! syndromes {
         }
 
         impl Syndrome {
-            pub(crate) fn from_code(code: u8) -> Self {
+            /// The syndrome with this code in a CQE.
+            pub fn from_code(code: u8) -> Self {
                 match code {
                     $($code => Self::$name,)+
                     other => Self::Other(other),

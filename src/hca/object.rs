@@ -10,9 +10,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::Hca;
-use crate::cmd::Command;
+use crate::cmd::{Command, RingPlace, Subject};
 use crate::error::{Error, Result};
 use crate::icm::Number;
+use crate::sync::lock;
 
 /// Something that another object's context can name.
 pub(crate) trait Parent: Send + Sync {
@@ -26,6 +27,8 @@ pub(crate) struct Object {
     parents: Vec<Arc<dyn Parent>>,
     /// What takes the object back, while the card owns it.
     closing: Option<Command>,
+    /// How snapshots know it: its kind, its number on the wire, and its ring.
+    listing: Option<(Subject, u32, RingPlace)>,
     /// The card would not let go of this object, or of one that names it.
     stuck: AtomicBool,
     pub(crate) hca: Arc<Hca>,
@@ -40,6 +43,7 @@ impl Object {
             loans,
             parents,
             closing: None,
+            listing: None,
             stuck,
             hca: hca.clone(),
         }
@@ -47,6 +51,17 @@ impl Object {
 
     pub(crate) fn number(&self) -> u32 {
         self.value
+    }
+
+    /// Makes it appear in snapshots whenever the card owns it.
+    pub(crate) fn list_as(&mut self, subject: Subject, number: u32, ring: RingPlace) {
+        self.listing = Some((subject, number, ring));
+    }
+
+    fn enlist(&self) {
+        if let Some((subject, number, ring)) = self.listing.clone() {
+            self.hca.firmware.enlist(subject, number, ring);
+        }
     }
 
     /// Keeps memory that the context points at.
@@ -77,6 +92,7 @@ impl Object {
         // Only a refusal proves that the card has not taken it.
         if !matches!(outcome, Err(Error::Command { .. })) {
             self.closing = Some(closing);
+            self.enlist();
         }
         outcome
     }
@@ -84,7 +100,10 @@ impl Object {
     /// Takes the object back, so that it can be handed over again.
     pub(crate) fn take_back(&mut self) -> Result<()> {
         if let Some(closing) = self.closing {
-            self.hca.firmware.run(closing)?;
+            if let Some((subject, number, _)) = self.listing {
+                lock(&self.hca.firmware.roster).subjects.remove(&(subject, number));
+            }
+            self.hca.firmware.run(closing).inspect_err(|_| self.enlist())?;
             self.closing = None;
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::Profile;
-use crate::cmd::{Capabilities, EntrySizes, Reserved};
+use crate::cmd::{Capabilities, EntrySizes, IcmTable, Reserved};
 use crate::dma::PAGE;
 use crate::error::{Error, Result, check_range};
 
@@ -150,6 +150,34 @@ impl Layout {
         for (array, index) in other_arrays.iter_mut().zip(1..) {
             array.base = first_array.base + index * array_bytes;
         }
+    }
+
+    pub(crate) fn describe(&self) -> Vec<IcmTable> {
+        let [qp, srq, cq, eq] = self.cmpt;
+        let mut tables = [
+            ("cMPT of QPs", qp),
+            ("cMPT of SRQs", srq),
+            ("cMPT of CQs", cq),
+            ("cMPT of EQs", eq),
+            ("QPC", self.qpc),
+            ("AUXC", self.auxc),
+            ("ALTC", self.altc),
+            ("RDMARC", self.rdmarc),
+            ("SRQC", self.srqc),
+            ("CQC", self.cqc),
+            ("EQC", self.eqc),
+            ("dMPT", self.dmpt),
+            ("MTT", self.mtt),
+            ("MCG", self.multicast),
+        ]
+        .map(|(name, Table { base, entries, entry_bytes })| IcmTable {
+            name,
+            address: base,
+            entries,
+            entry_bytes,
+        });
+        tables.sort_by_key(|table| table.address);
+        tables.into()
     }
 
     /// Every table in which an object of this kind has an entry.

@@ -8,7 +8,7 @@ use zerocopy::FromZeros;
 use zerocopy::big_endian::U32;
 
 use super::Icm;
-use crate::cmd::Firmware;
+use crate::cmd::{Firmware, RingPlace};
 use crate::dma::{Buddy, DmaBuf, PAGE};
 use crate::error::{Error, Result};
 use crate::sync::lock;
@@ -33,13 +33,20 @@ pub(crate) struct Mtt {
     first: u64,
     order: u32,
     page: usize,
-    _memory: Option<Arc<DmaBuf>>,
+    memory: Option<Arc<DmaBuf>>,
 }
 
 impl Mtt {
     /// In bytes from the start of the table, which is how contexts count. It is not an ICM address.
     pub(crate) fn offset(&self) -> u64 {
         self.first * ENTRY_BYTES
+    }
+
+    pub(crate) fn place(&self) -> RingPlace {
+        self.memory.as_ref().map_or(0..0, |memory| {
+            let start = memory.at(0, 0).addr().get();
+            start..start + memory.len()
+        })
     }
 
     pub(crate) fn translation(&self) -> Translation {
@@ -66,7 +73,7 @@ impl Icm {
             what: "translation entries",
             fix: "open the device with a profile that has more translations",
         })?;
-        let mtt = Mtt { free_mtts: self.free_mtts.clone(), first, order, page: PAGE, _memory: None };
+        let mtt = Mtt { free_mtts: self.free_mtts.clone(), first, order, page: PAGE, memory: None };
         self.back_table(firmware, self.layout.mtt, first as u32..(first + count) as u32).map(|()| mtt)
     }
 
@@ -75,7 +82,7 @@ impl Icm {
         let start = memory.iova() - memory.iova() % page as u64;
         let pages = (memory.iova() + memory.len() as u64 - start).div_ceil(page as u64);
         let mut mtt = self.reserve_mtts(firmware, pages)?;
-        (mtt.page, mtt._memory) = (page, Some(memory.clone()));
+        (mtt.page, mtt.memory) = (page, Some(memory.clone()));
 
         let table = self.layout.mtt;
         for index in 0..pages {

@@ -7,8 +7,8 @@ use zerocopy::FromZeros;
 use zerocopy::big_endian::{U32, U64};
 
 use super::{ProtectionDomain, RemoteAccess};
-use crate::cmd::Command;
 use crate::cmd::opcode::{HW2SW_MPT, SW2HW_MPT};
+use crate::cmd::{Command, Subject};
 use crate::dma::DmaBuf;
 use crate::error::{Error, Result};
 use crate::hca::Object;
@@ -106,6 +106,8 @@ fn hand_over(pd: &ProtectionDomain, mut entry: MptEntry, mtt: Mtt) -> Result<(Ob
     entry.key = key.rotate_right(8).into();
     entry.pd |= U32::new(object.depend_on(&pd.0)? | ENABLE_INVALIDATION);
     entry.mtt_offset = mtt.offset().into();
+    // A region's bytes are the user's, and stay out of bug reports.
+    object.list_as(Subject::Mpt, index, 0..0);
     object.hold(mtt);
     object.hand_over(Command::new(SW2HW_MPT, index), &entry, Command::take_back(HW2SW_MPT, index))?;
     Ok((object, key))

@@ -1,16 +1,17 @@
 //! The names of devices.
 
 use std::fmt;
+#[cfg(feature = "model")]
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use super::Platform;
 #[cfg(feature = "model")]
 use super::model::{Card, Model};
 #[cfg(feature = "model")]
 use super::served::Served;
 use super::sysfs::{PciAddress, Sysfs};
 use super::vfio::Vfio;
+use super::{PciFunction, Platform};
 use crate::error::{Error, Result};
 
 /// Where a card is. It parses from these:
@@ -54,12 +55,12 @@ impl Locator {
         !matches!(self.0, Place::Pci(_) | Place::Nth(_))
     }
 
-    /// The card's directory in sysfs, which has its PCIe link and its NUMA node. A model has none.
-    pub fn sysfs_path(&self) -> Option<PathBuf> {
+    /// The card's PCI function. A model has none.
+    pub fn function(&self) -> Option<PciFunction> {
         let sysfs = Sysfs::host();
         match self.0 {
-            Place::Pci(address) => Some(sysfs.path(address)),
-            Place::Nth(index) => sysfs.cards_on_vfio().get(index).map(|&address| sysfs.path(address)),
+            Place::Pci(address) => Some(sysfs.function(address)),
+            Place::Nth(index) => sysfs.cards_on_vfio().get(index).map(|&address| sysfs.function(address)),
             #[cfg(feature = "model")]
             _ => None,
         }
@@ -77,9 +78,9 @@ impl Locator {
     pub(crate) fn open(&self) -> Result<Box<dyn Platform>> {
         let sysfs = Sysfs::host();
         Ok(match &self.0 {
-            Place::Pci(address) => Box::new(Vfio::open(&sysfs, *address)?),
+            Place::Pci(address) => Box::new(Vfio::open(&sysfs.function(*address))?),
             Place::Nth(index) => match sysfs.cards_on_vfio().get(*index) {
-                Some(&address) => Box::new(Vfio::open(&sysfs, address)?),
+                Some(&address) => Box::new(Vfio::open(&sysfs.function(address))?),
                 None => return Err(Error::host(format!("there is no {self} on vfio-pci"), sysfs.choices())),
             },
             #[cfg(feature = "model")]

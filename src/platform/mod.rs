@@ -22,9 +22,10 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub use locator::Locator;
 pub(crate) use memory::{HUGE_PAGE, HostMemory};
 pub(crate) use mmio::{Bar, Doorbell};
+pub use sysfs::PciFunction;
 pub(crate) use vmm_sys_util::eventfd::EventFd;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// One PCI function, held exclusively.
 pub(crate) trait Platform: Send + Sync {
@@ -110,6 +111,17 @@ impl dyn Platform + '_ {
 pub(crate) fn is_readable_within(descriptor: BorrowedFd<'_>, timeout: Duration) -> bool {
     let timeout = PollTimeout::try_from(timeout.as_nanos().div_ceil(1_000_000)).unwrap_or(PollTimeout::MAX);
     poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], timeout).is_ok_and(|ready| ready > 0)
+}
+
+fn too_many_mappings() -> Error {
+    Error::host(
+        "VFIO allows no more DMA mappings",
+        "use fewer large regions, or raise /sys/module/vfio_iommu_type1/parameters/dma_entry_limit",
+    )
+}
+
+fn no_msix(cause: impl std::fmt::Display) -> Error {
+    Error::host(format!("MSI-X could not be enabled ({cause})"), "open the device without interrupts")
 }
 
 /// What to assume of an IOMMU that does not say: 39 address bits, less x86's window for MSI writes.

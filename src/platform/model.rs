@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(super) use mlx4_model::Card;
+use mlx4_model::DmaError;
 
 use super::mmio::RemoteBar;
-use super::{Bar, EventFd, HostMemory, Platform, cautious_iova_ranges, is_readable_within};
+use super::{Bar, EventFd, HostMemory, Platform, is_readable_within, no_msix, too_many_mappings};
 use crate::error::{Error, Result};
 
 const DOORBELL_BAR: u8 = 2;
@@ -52,23 +53,27 @@ impl Platform for Model {
     }
 
     fn reset_function(&self) -> Result<()> {
+        if self.card.host_faults().reset_fails {
+            return Err(Error::io("resetting the function")(std::io::Error::other("the model's fault")));
+        }
         self.card.reset();
         Ok(())
     }
 
     fn reopen(&mut self) -> Result<()> {
-        self.reset_function()
+        self.card.reset();
+        Ok(())
     }
 
     fn iova_ranges(&self) -> Result<Vec<RangeInclusive<u64>>> {
-        Ok(cautious_iova_ranges())
+        Ok(self.card.iova_ranges())
     }
 
     fn map_dma(&self, iova: u64, memory: &Arc<HostMemory>) -> Result<()> {
-        let mapped = self.card.map_dma(iova, memory.clone());
-        mapped
-            .map_err(|error| std::io::Error::other(error.to_string()))
-            .map_err(Error::io("mapping memory for DMA"))
+        self.card.map_dma(iova, memory.clone()).map_err(|error| match error {
+            DmaError::TooMany => too_many_mappings(),
+            other => Error::io("mapping memory for DMA")(std::io::Error::other(other)),
+        })
     }
 
     fn unmap_dma(&self, iova: u64, len: usize) -> Result<()> {
@@ -81,6 +86,9 @@ impl Platform for Model {
     }
 
     fn enable_interrupts(&self, vectors: &[EventFd]) -> Result<()> {
+        if self.card.host_faults().lacks_msix {
+            return Err(no_msix("the model's fault"));
+        }
         for (vector, event) in (0..).zip(vectors) {
             let event = event.try_clone().map_err(Error::io("duplicating an eventfd"))?;
             // A full counter is as signalled as it can be.

@@ -19,6 +19,16 @@ const EXPRESS_CAPABILITY: u8 = 0x10;
 pub(crate) const EXPRESS_DEVICE_CONTROL: usize = 0x08;
 pub(crate) const EXPRESS_LINK_CONTROL: usize = 0x10;
 
+const EXPRESS_REGISTERS: [(&str, usize); 3] =
+    [("device_control", EXPRESS_DEVICE_CONTROL), ("device_status", 0x0a), ("link_status", 0x12)];
+
+const EXTENDED_CAPABILITIES: usize = 0x100;
+const ERROR_REPORTING: u16 = 0x0001;
+const ERROR_REGISTERS: [(&str, usize); 2] = [("uncorrectable_errors", 0x04), ("correctable_errors", 0x10)];
+
+/// More than fit in the first chain, so one that loops ends too.
+const MOST_CAPABILITIES: usize = 48;
+
 /// Traced access to one function's configuration.
 #[derive(Clone, Copy)]
 pub(crate) struct Config<'a> {
@@ -45,10 +55,34 @@ impl Config<'_> {
         self.write(COMMAND, &(old & !clear | set).to_le_bytes())
     }
 
+    /// The registers in which the function notes errors on the bus.
+    pub(crate) fn status(&self) -> Result<Vec<(&'static str, u32)>> {
+        let word = |offset| self.read(offset).map(|bytes| u32::from(u16::from_le_bytes(bytes)));
+        let dword = |offset| self.read(offset).map(u32::from_le_bytes);
+        let mut registers = vec![("command", word(COMMAND)?), ("status", word(STATUS)?)];
+        let Some(express) = self.express()? else { return Ok(registers) };
+        for (name, offset) in EXPRESS_REGISTERS {
+            registers.push((name, word(express + offset)?));
+        }
+        let mut at = EXTENDED_CAPABILITIES;
+        for _ in 0..MOST_CAPABILITIES {
+            // Some hosts show only the first 256 bytes.
+            let header = dword(at).unwrap_or(0);
+            if header as u16 == ERROR_REPORTING {
+                for (name, offset) in ERROR_REGISTERS {
+                    registers.push((name, dword(at + offset)?));
+                }
+            }
+            at = (header >> 20) as usize & !3;
+            if header as u16 == ERROR_REPORTING || at < EXTENDED_CAPABILITIES {
+                break;
+            }
+        }
+        Ok(registers)
+    }
+
     /// Where the PCI Express capability starts.
     pub(crate) fn express(&self) -> Result<Option<usize>> {
-        /// More than fit, so a chain that loops ends too.
-        const MOST_CAPABILITIES: usize = 48;
         if u16::from_le_bytes(self.read(STATUS)?) & HAS_CAPABILITIES == 0 {
             return Ok(None);
         }

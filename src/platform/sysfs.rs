@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use crate::error::{Error, Result};
@@ -54,14 +54,23 @@ impl fmt::Display for PciAddress {
 }
 
 /// The directory that holds every PCI function.
+#[derive(Clone, Debug)]
 pub(super) struct Sysfs(PathBuf);
 
 impl Sysfs {
     pub(super) fn host() -> Self {
-        Self("/sys/bus/pci/devices".into())
+        Self::at(Path::new("/sys"))
     }
 
-    pub(super) fn path(&self, address: PciAddress) -> PathBuf {
+    fn at(root: &Path) -> Self {
+        Self(root.join("bus/pci/devices"))
+    }
+
+    pub(super) fn function(&self, address: PciAddress) -> PciFunction {
+        PciFunction { sysfs: self.clone(), address }
+    }
+
+    fn path(&self, address: PciAddress) -> PathBuf {
         self.0.join(address.to_string())
     }
 
@@ -112,55 +121,61 @@ impl Sysfs {
         let list = cards.iter().map(describe).collect::<Vec<_>>().join(", ");
         format!("name one of {list}. If it is not on vfio-pci, {}", how_to_bind(first))
     }
+}
 
-    /// Refuses a function that the driver must not, or cannot, take. Gives its IOMMU group.
-    pub(super) fn check(&self, address: PciAddress) -> Result<String> {
-        self.check_identity(address)?;
-        let group = self.link(address, "iommu_group").ok_or_else(|| {
-            Error::host(
-                format!("{address} is not behind an IOMMU"),
-                "enable VT-d or AMD-Vi in the machine's firmware, and on Intel boot with intel_iommu=on",
-            )
-        })?;
-        match self.link(address, "driver") {
-            Some(driver) if driver == VFIO_DRIVER => {}
-            Some(driver) => {
-                return Err(Error::host(format!("{address} is bound to {driver}"), how_to_bind(address)));
-            }
-            None => {
-                return Err(Error::host(format!("{address} is not bound to vfio-pci"), how_to_bind(address)));
-            }
-        }
-        for other in self.functions() {
-            let Some(driver) = self.link(other, "driver").filter(|d| !HARMLESS_DRIVERS.contains(&d.as_str()))
-            else {
-                continue;
-            };
-            let same_card = PciAddress { function: address.function, ..other } == address
-                || self.link(other, "physfn") == Some(address.to_string());
-            let tie = match self.link(other, "iommu_group") {
-                _ if same_card => "is a function of the same card, which a reset would break",
-                Some(its_group) if its_group == group => "is in the same IOMMU group",
-                _ => continue,
-            };
-            return Err(Error::host(
-                format!("{address} cannot be taken: {other} {tie}, and is bound to {driver}"),
-                format!(
-                    "if you can spare it, run `echo {other} > /sys/bus/pci/drivers/{driver}/unbind` as root"
-                ),
-            ));
-        }
-        Ok(group)
+/// One PCI function, as sysfs shows it. Its checks are those that opening a card makes, and each error has the fix.
+#[derive(Clone, Debug)]
+pub struct PciFunction {
+    sysfs: Sysfs,
+    address: PciAddress,
+}
+
+impl PciFunction {
+    /// Every function of the mlx4 family, usable or not, in address order. `sysfs` is usually `/sys`.
+    pub fn cards(sysfs: &Path) -> Vec<Self> {
+        let sysfs = Sysfs::at(sysfs);
+        sysfs.cards().into_iter().map(|address| sysfs.function(address)).collect()
     }
 
-    fn check_identity(&self, address: PciAddress) -> Result<()> {
-        Err(match self.id(address) {
+    /// The function with this PCI address, whether or not it exists.
+    ///
+    /// # Errors
+    /// [`Error::BadLocator`] if the text is no PCI address.
+    pub fn at(sysfs: &Path, address: &str) -> Result<Self> {
+        let reason = "expected a PCI address such as 0000:03:00.0".into();
+        let address =
+            address.trim().parse().map_err(|()| Error::BadLocator { text: address.into(), reason })?;
+        Ok(Sysfs::at(sysfs).function(address))
+    }
+
+    /// Its directory.
+    pub fn path(&self) -> PathBuf {
+        self.sysfs.path(self.address)
+    }
+
+    /// Its vendor id and device id, if it exists.
+    pub fn id(&self) -> Option<(u16, u16)> {
+        self.sysfs.id(self.address)
+    }
+
+    /// The kernel driver that has it.
+    pub fn driver(&self) -> Option<String> {
+        self.sysfs.link(self.address, "driver")
+    }
+
+    /// Checks that it is a card that can be booted.
+    ///
+    /// # Errors
+    /// [`Error::Host`] for a virtual function, a card in flash recovery, any other device, or none.
+    pub fn check_identity(&self) -> Result<()> {
+        let Self { sysfs, address } = self;
+        Err(match self.id() {
             Some((MELLANOX, id)) if PHYSICAL_FUNCTIONS.contains(&id) => return Ok(()),
             Some((MELLANOX, id)) if VIRTUAL_FUNCTIONS.contains(&id) => Error::host(
                 format!("{address} is a virtual function, which takes its commands through another driver"),
                 format!(
                     "use its physical function, {}",
-                    self.link(address, "physfn").unwrap_or("on the host".into())
+                    sysfs.link(*address, "physfn").unwrap_or("on the host".into())
                 ),
             ),
             Some((MELLANOX, id)) if FLASH_RECOVERY.contains(&id) => Error::host(
@@ -169,17 +184,97 @@ impl Sysfs {
             ),
             Some((vendor, id)) => Error::host(
                 format!("{address} is {vendor:04x}:{id:04x}, not a ConnectX-2 or ConnectX-3"),
-                self.choices(),
+                sysfs.choices(),
             ),
-            None => Error::host(format!("there is no PCI device at {address}"), self.choices()),
+            None => Error::host(format!("there is no PCI device at {address}"), sysfs.choices()),
         })
+    }
+
+    /// The name of its IOMMU group.
+    ///
+    /// # Errors
+    /// [`Error::Host`] if it has none.
+    pub fn iommu_group(&self) -> Result<String> {
+        self.sysfs.link(self.address, "iommu_group").ok_or_else(|| {
+            Error::host(
+                format!("{self} is not behind an IOMMU"),
+                "enable VT-d or AMD-Vi in the machine's firmware, and on Intel boot with intel_iommu=on",
+            )
+        })
+    }
+
+    /// Checks that `vfio-pci` has it.
+    ///
+    /// # Errors
+    /// [`Error::Host`] if not.
+    pub fn check_driver(&self) -> Result<()> {
+        let problem = match self.driver() {
+            Some(driver) if driver == VFIO_DRIVER => return Ok(()),
+            Some(driver) => format!("{self} is bound to {driver}"),
+            None => format!("{self} is not bound to vfio-pci"),
+        };
+        Err(Error::host(problem, how_to_bind(self.address)))
+    }
+
+    /// Checks that no kernel driver has another function of the same card.
+    ///
+    /// # Errors
+    /// [`Error::Host`], which lists them.
+    pub fn check_siblings(&self) -> Result<()> {
+        self.check_others("a function of the same card, which a reset would break", |other| {
+            PciAddress { function: self.address.function, ..other } == self.address
+                || self.sysfs.link(other, "physfn") == Some(self.to_string())
+        })
+    }
+
+    /// Checks that no kernel driver has another device of its IOMMU group.
+    ///
+    /// # Errors
+    /// [`Error::Host`], which lists them.
+    pub fn check_group(&self) -> Result<()> {
+        let group = Some(self.iommu_group()?);
+        self.check_others("in the same IOMMU group", |other| self.sysfs.link(other, "iommu_group") == group)
+    }
+
+    fn check_others(&self, tie: &str, is_tied: impl Fn(PciAddress) -> bool) -> Result<()> {
+        let (mut problems, mut commands) = (Vec::new(), Vec::new());
+        for other in
+            self.sysfs.functions().into_iter().filter(|&other| other != self.address && is_tied(other))
+        {
+            let driver = self.sysfs.link(other, "driver");
+            if let Some(driver) = driver.filter(|driver| !HARMLESS_DRIVERS.contains(&driver.as_str())) {
+                problems.push(format!("{other} is {tie}, and is bound to {driver}"));
+                commands.push(format!("`echo {other} > /sys/bus/pci/drivers/{driver}/unbind`"));
+            }
+        }
+        if problems.is_empty() {
+            return Ok(());
+        }
+        Err(Error::host(
+            format!("{self} cannot be taken: {}", problems.join(". ")),
+            format!("if you can spare that, run {} as root", commands.join(" and ")),
+        ))
+    }
+
+    /// Refuses a function that the driver must not, or cannot, take. Gives its IOMMU group.
+    pub(super) fn check(&self) -> Result<String> {
+        self.check_identity()?;
+        let group = self.iommu_group()?;
+        self.check_driver()
+            .and_then(|()| self.check_siblings())
+            .and_then(|()| self.check_group())
+            .map(|()| group)
+    }
+}
+
+impl fmt::Display for PciFunction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.address.fmt(f)
     }
 }
 
 fn how_to_bind(address: PciAddress) -> String {
-    format!(
-        "run `driverctl --nosave set-override {address} vfio-pci` as root, which takes both ports from the kernel"
-    )
+    format!("run `mlx4ctl bind {address}` as root, which gives both its ports to vfio-pci")
 }
 
 #[cfg(test)]
@@ -199,7 +294,10 @@ mod tests {
             driver.inspect(|name| symlink(format!("../drivers/{name}"), dir.join("driver")).unwrap());
             group.inspect(|number| symlink(format!("../groups/{number}"), dir.join("iommu_group")).unwrap());
         }
-        Sysfs(root.path().into()).check(CARD.parse().unwrap()).unwrap_or_else(|error| error.to_string())
+        Sysfs(root.path().into())
+            .function(CARD.parse().unwrap())
+            .check()
+            .unwrap_or_else(|error| error.to_string())
     }
 
     const CARD: &str = "0000:03:00.0";
@@ -233,7 +331,7 @@ mod tests {
             (&[(CARD, 0x1004, VFIO, Some(7))], "virtual function"),
             (&[(CARD, 0x01f6, VFIO, Some(7))], "flash recovery"),
             (&[(CARD, 0x1003, None, None)], "intel_iommu=on"),
-            (&[(CARD, 0x1003, Some("mlx4_core"), Some(7))], "bound to mlx4_core; run `driverctl"),
+            (&[(CARD, 0x1003, Some("mlx4_core"), Some(7))], "bound to mlx4_core; run `mlx4ctl bind"),
             (
                 &[good, ("0000:05:00.0", 0x9999, Some("nvme"), Some(7))],
                 "0000:05:00.0 is in the same IOMMU group",

@@ -105,6 +105,10 @@ pub enum LinkLayer {
 pub struct PortInfo {
     /// What it speaks.
     pub link_layer: LinkLayer,
+    /// Whether it could speak InfiniBand.
+    pub can_infiniband: bool,
+    /// Whether it could speak Ethernet.
+    pub can_ethernet: bool,
     /// How far it is from carrying traffic.
     pub state: PortState,
     /// What its transceiver is doing.
@@ -189,6 +193,8 @@ impl Port {
         let max_mtu = Mtu::from_code(hardware.max_mtu & 0xf);
         let ethernet = PortInfo {
             link_layer: LinkLayer::Ethernet,
+            can_infiniband: hardware.can_infiniband(),
+            can_ethernet: hardware.can_ethernet(),
             state: if up { PortState::Active } else { PortState::Down },
             physical_state: if up { PhysicalState::LinkUp } else { PhysicalState::Disabled },
             lid: 0,
@@ -228,6 +234,7 @@ impl Port {
             capability_mask: port.capabilities.get(),
             width: [1, 4, 8, 12, 2].get(port.width.trailing_zeros() as usize).copied().unwrap_or(0),
             lane_gbps: port.lane_gbps(),
+            ..ethernet
         })
     }
 }

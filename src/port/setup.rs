@@ -19,6 +19,7 @@ layout! {
 }
 
 const CAN_INFINIBAND: u8 = 1 << 0;
+const CAN_ETHERNET: u8 = 1 << 1;
 const LINK_UP: u8 = 1 << 7;
 
 impl QueryPort {
@@ -28,6 +29,10 @@ impl QueryPort {
 
     pub(super) fn can_infiniband(&self) -> bool {
         self.flags & CAN_INFINIBAND != 0
+    }
+
+    pub(super) fn can_ethernet(&self) -> bool {
+        self.flags & CAN_ETHERNET != 0
     }
 
     pub(super) fn link_is_up(&self) -> bool {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::context::{Fixed, Mailbox, Rings};
 use super::transition::Builder;
 use super::{QpAttributes, QpState, QpStatus, Role};
-use crate::cmd::Command;
 use crate::cmd::opcode::*;
+use crate::cmd::{Command, Subject};
 use crate::error::{Error, Result};
 use crate::hca::{Object, Parent, Uar};
 use crate::icm::{Kind, Number};
@@ -61,6 +61,7 @@ impl Control {
             is_qp0: object.number() < hca.icm.layout.special_qps + 2,
             remote_qpn: None,
         };
+        object.list_as(Subject::Qp, fixed.qpn.get(), rings.mtt.place());
         object.hold(rings);
         Ok(Self {
             object,

@@ -8,7 +8,6 @@ use zerocopy::big_endian::U32;
 use super::address::WITH_GRH;
 use super::context::{FORCE_LOOPBACK, Fixed, Mailbox, QpContext, READS_SHIFT, RIGHTS, STATES};
 use super::{GlobalRoute, QpAttributes, QpState, Service};
-use crate::cmd::Features;
 use crate::error::{Error, Result, check_range};
 use crate::hca::Hca;
 use crate::ids::{MASK_24, Qpn};
@@ -165,9 +164,8 @@ impl<'a> Builder<'a> {
 
     /// Each port's traffic goes to one counter.
     pub(super) fn counter(mut self) -> Result<Self> {
-        let caps = &self.hca.caps;
         self.context.path.counter = NO_COUNTER;
-        if caps.features.contains(Features::COUNTERS) && caps.counters > caps.ports.into() {
+        if self.hca.caps.counts_ports() {
             self.context.path.counter = self.port()? - 1;
             self.optional |= OPTIONAL_COUNTER;
         }

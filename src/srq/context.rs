@@ -6,8 +6,8 @@ use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32, U64};
 
 use super::wqe::{self, WqeList};
-use crate::cmd::Command;
 use crate::cmd::opcode::{ARM_SRQ, HW2SW_SRQ, QUERY_SRQ, SW2HW_SRQ};
+use crate::cmd::{Command, Subject};
 use crate::dma::WorkRing;
 use crate::error::{Result, check_range};
 use crate::hca::{Object, Parent};
@@ -142,6 +142,7 @@ impl<'a> Plan<'a> {
         if let Some(region) = owned {
             object.depend_on(&region.object)?;
         }
+        object.list_as(Subject::Srq, number, mtt.place());
         object.hold((mtt, record.clone()));
         let wqes = memory.at(0, 0).addr().get();
         let list = WqeList::new(WorkRing::new(memory, 0, slots, stride), record, ledger);

@@ -7,14 +7,14 @@ use mlx4_vfio::*;
 use crate::rig::{Rig, assert_fails, stepped};
 
 #[track_caller]
-fn assert_left_clean(locator: &Locator) {
+pub fn assert_left_clean(locator: &Locator) {
     let card = locator.model().unwrap();
     assert!(card.violations().is_empty(), "{:#?}", card.violations());
     assert_eq!(card.census().dma_bytes, 0);
 }
 
 /// The commands of one opening and closing.
-fn commands() -> Vec<&'static str> {
+pub fn commands() -> Vec<&'static str> {
     let names = Arc::new(Mutex::new(Vec::new()));
     let seen = names.clone();
     let options = OpenOptions::new().trace(move |event| {
@@ -130,22 +130,6 @@ fn a_firmware_crash_is_reported_with_its_words() {
     assert!(matches!(rig.device().check_health(), Err(Error::Fatal { words, .. }) if words.len() == 16));
     assert_fails(rig.device().completion_queue(1), "fatal error");
     assert_fails(rig.close(), "fatal error");
-}
-
-#[test]
-fn a_held_semaphore_is_named_and_no_reset_is_written() {
-    let options = OpenOptions::new().trace(|event| assert!(!matches!(event, trace::Event::Reset { .. })));
-    assert_fails(
-        options.open(&stepped("semaphore=held")),
-        "stage reset: gave up on the card's flash semaphore after 10s",
-    );
-}
-
-#[test]
-fn lost_interrupts_are_blamed_and_can_be_done_without() {
-    assert_fails(OpenOptions::new().open(&stepped("interrupts=lost")), "interrupt delivery is broken");
-    let rig = Rig::on(stepped("interrupts=lost"), OpenOptions::new().interrupts(false));
-    rig.expect_event(Event::PortActive(1));
 }
 
 #[test]

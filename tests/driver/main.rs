@@ -9,6 +9,8 @@ mod bring_up;
 mod connections;
 mod events;
 mod fast_registration;
+mod field_reports;
+mod inspect;
 mod limits;
 mod ownership;
 mod ports;

@@ -2,14 +2,18 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, ensure};
+use mlx4_vfio::inspect::{Console, Inspector};
 use mlx4_vfio::{Device, Error, Locator, OpenOptions, Profile, Reset, Stage};
 use serde::{Deserialize, Serialize};
 
-use crate::terminal::{catch_interrupts, progress};
+use crate::terminal::{Usage, catch_interrupts, progress};
+use crate::trace::{Event, Writer};
+use crate::{capture, dump};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "The card")]
 pub struct CardArgs {
     /// A PCI address, mlx4_N, unix:PATH, or model[:OPTION=VALUE,...] [default: the one card on vfio-pci, or the model on
@@ -18,16 +22,22 @@ pub struct CardArgs {
     device: Option<Locator>,
     /// How to reset the card: soft, reopen or function
     #[arg(long, default_value_t)]
-    reset: Reset,
+    pub reset: Reset,
     /// Use Linux's profile, and answer subnet managers from software as Linux does
     #[arg(long)]
-    like_linux: bool,
+    pub like_linux: bool,
     /// Look for events ten times a second, and leave MSI-X off
     #[arg(long)]
     no_interrupts: bool,
     /// Record every reset, configuration access and command, for `mlx4ctl trace`
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Where a failure or SIGUSR1 writes the card's state [default: mlx4-dump-PID-N.json]
+    #[arg(long, value_name = "FILE")]
+    pub dump: Option<PathBuf>,
+    /// Capture the packets of `-d model`, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
     /// Write lone requests into the card, through sysfs's mapping of BAR2. Needs root
     #[arg(long)]
     pub blueflame: bool,
@@ -49,42 +59,126 @@ impl fmt::Display for Origin {
     }
 }
 
+/// A card that can be opened any number of times, into the same trace and capture.
+pub struct Subject {
+    pub locator: Locator,
+    trace: Option<Arc<Writer>>,
+}
+
 impl CardArgs {
     pub fn locator(&self) -> Result<Locator> {
         Ok(self.device.clone().map_or_else(Locator::discover, Ok)?)
     }
 
-    /// Boots the card, runs `job`, and shuts the card down. A broken rule of the model is a failure.
+    pub fn with(&self, reset: Reset, like_linux: bool) -> Self {
+        Self { reset, like_linux, ..self.clone() }
+    }
+
+    /// Does all that comes before the first opening.
+    pub fn prepare(&self) -> Result<Subject> {
+        catch_interrupts()?;
+        dump::listen(self.dump.clone())?;
+        let locator = self.locator()?;
+        if let Some(path) = &self.pcap {
+            let advice =
+                "--pcap needs `-d model`; give it to `mlx4ctl model serve`, or use ibdump at the far end";
+            capture::start(path, std::slice::from_ref(locator.model().ok_or(Usage(advice.into()))?))?;
+        }
+        // Only a card can hang the host.
+        let create = |path: &PathBuf| Writer::create(path, "driver", !locator.is_model()).map(Arc::new);
+        let trace = self.trace.as_ref().map(create).transpose()?;
+        if let (Some(card), Some(trace)) = (locator.model(), trace.clone()) {
+            card.observe(Some(Box::new(move |event| {
+                Event::from_model(event)
+                    .into_iter()
+                    .filter(Event::is_only_the_cards)
+                    .for_each(|event| trace.write(event));
+            })));
+        }
+        Ok(Subject { locator, trace })
+    }
+
+    /// Boots the card, runs `job`, and shuts the card down.
     pub fn run<T>(
         &self,
         enlarge: impl FnOnce(Profile) -> Profile,
         job: impl FnOnce(&Device, Origin) -> Result<T>,
     ) -> Result<T> {
-        catch_interrupts()?;
-        let locator = self.locator()?;
-        let (options, profile) = match self.like_linux {
-            true => (OpenOptions::new().like_linux(), Profile::linux()),
-            false => (OpenOptions::new(), Profile::default()),
-        };
-        let mut options = options.profile(enlarge(profile)).reset(self.reset).interrupts(!self.no_interrupts);
-        options = options.blueflame(self.blueflame);
-        if let Some(path) = &self.trace {
-            options = options.trace(crate::trace::recorder(path)?);
-        }
-        progress(format_args!("resetting and booting {locator}"));
-        let device = options.open(&locator).map_err(|error| self.advise(error))?;
-        let firmware = device.identity().firmware.to_string();
-        let outcome =
-            job(&device, Origin { device: locator.to_string(), model: locator.is_model(), firmware });
-        let closed = device.close();
+        self.run_on(&self.prepare()?, enlarge, job)
+    }
 
-        let broken = locator.model().map(|card| card.violations()).unwrap_or_default();
+    pub fn run_on<T>(
+        &self,
+        subject: &Subject,
+        enlarge: impl FnOnce(Profile) -> Profile,
+        job: impl FnOnce(&Device, Origin) -> Result<T>,
+    ) -> Result<T> {
+        let locator = &subject.locator;
+        let profile = enlarge(if self.like_linux { Profile::linux() } else { Profile::default() });
+        self.supervise(
+            subject,
+            |_| (),
+            |options, _| {
+                let device = options.profile(profile).open(locator).map_err(|error| self.advise(error))?;
+                let firmware = device.identity().firmware.to_string();
+                let origin = Origin { device: locator.to_string(), model: locator.is_model(), firmware };
+                let (outcome, closed) = (dump::witness(job(&device, origin)), device.close());
+                outcome.and_then(|value| Ok(closed.map(|()| value)?))
+            },
+        )
+    }
+
+    /// Boots the card up to the stage `last`, and runs `job` there. `watcher` hears of all that the driver does.
+    pub fn hold<T>(
+        &self,
+        last: Stage,
+        watcher: impl Fn(&mlx4_vfio::trace::Event<'_>) + Send + Sync + 'static,
+        job: impl FnOnce(&Console, &Inspector) -> Result<T>,
+    ) -> Result<T> {
+        self.hold_on(&self.prepare()?, last, watcher, job)
+    }
+
+    pub fn hold_on<T>(
+        &self,
+        subject: &Subject,
+        last: Stage,
+        watcher: impl Fn(&mlx4_vfio::trace::Event<'_>) + Send + Sync + 'static,
+        job: impl FnOnce(&Console, &Inspector) -> Result<T>,
+    ) -> Result<T> {
+        self.supervise(subject, watcher, |options, inspector| {
+            let console = options.boot(&subject.locator, last).map_err(|error| self.advise(error))?;
+            let (outcome, closed) = (dump::witness(job(&console, inspector)), console.close());
+            outcome.and_then(|value| Ok(closed.map(|()| value)?))
+        })
+    }
+
+    /// Runs one life of the card. A broken rule of the model is a failure, and a failure leaves a dump.
+    fn supervise<T>(
+        &self,
+        Subject { locator, trace }: &Subject,
+        watcher: impl Fn(&mlx4_vfio::trace::Event<'_>) + Send + Sync + 'static,
+        life: impl FnOnce(OpenOptions, &Inspector) -> Result<T>,
+    ) -> Result<T> {
+        let (inspector, trace) = (dump::begin(locator.to_string()), trace.clone());
+        let options = if self.like_linux { OpenOptions::new().like_linux() } else { OpenOptions::new() };
+        let options = options.reset(self.reset).interrupts(!self.no_interrupts).blueflame(self.blueflame);
+        let options = options.inspector(inspector.clone()).trace(move |event| {
+            watcher(event);
+            if let Some(event) = Event::from_driver(event) {
+                trace.iter().for_each(|trace| trace.write(event.clone()));
+                dump::remember(event);
+            }
+        });
+        let violations = || locator.model().map(|card| card.violations()).unwrap_or_default();
+        let earlier = violations().len();
+        progress(format_args!("resetting and booting {locator}"));
+        let outcome = dump::witness(life(options, &inspector));
+        dump::write_failure(self.dump.as_deref());
+
+        let broken = violations().split_off(earlier);
         broken.iter().for_each(|violation| log::error!("the model reports: {violation}"));
         let value = outcome?;
-        closed?;
-        if !broken.is_empty() {
-            bail!("the driver broke {} of the model's rules", broken.len());
-        }
+        ensure!(broken.is_empty(), "the driver broke {} of the model's rules", broken.len());
         Ok(value)
     }
 
@@ -96,7 +190,7 @@ impl CardArgs {
             Error::BringUp { stage, .. }
                 if firmware_objects && stage >= Stage::MapIcm && !self.like_linux =>
             {
-                anyhow!("{error}. Try --like-linux, and --trace FILE for a report")
+                anyhow!("{error}. Try --like-linux, or `mlx4ctl selftest`")
             }
             _ => error.into(),
         }

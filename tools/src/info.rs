@@ -4,12 +4,12 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use mlx4_vfio::{Device, LinkLayer, PhysicalState, PortInfo, PortState};
+use mlx4_vfio::{Device, PhysicalState, PortInfo};
 use serde_json::{Value, json};
 
 use crate::card::CardArgs;
-use crate::link::{LINK_WAIT, await_state};
-use crate::terminal::{merge, print, progress};
+use crate::link::{LINK_WAIT, await_links};
+use crate::terminal::{merge, print};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -74,16 +74,9 @@ fn describe(device: &Device, args: &Args) -> Result<Value> {
         merge(&mut fields, limits(device));
     }
 
-    progress(format_args!("waiting up to {} s for links; --wait 0 skips this", args.wait));
-    let deadline = device.now() + Duration::from_secs(args.wait.into());
-    let mut ports = Vec::new();
-    for number in 1..=caps.ports {
-        let port = device.port(number)?;
-        if port.query()?.link_layer == LinkLayer::InfiniBand {
-            await_state(device, &port, PortState::Init, deadline.saturating_sub(device.now()))?;
-        }
-        ports.push(describe_port(number, &port.query()?));
-    }
+    await_links(device, Duration::from_secs(args.wait.into()))?;
+    let ports = (1..=caps.ports).map(|number| Ok(describe_port(number, &device.port(number)?.query()?)));
+    let ports = ports.collect::<Result<Vec<_>>>()?;
     merge(&mut fields, json!({ "ports": ports }));
     Ok(fields)
 }
@@ -134,5 +127,10 @@ fn describe_port(number: u8, info: &PortInfo) -> Value {
         "port_cap_flags": format!("{:#010x}", info.capability_mask),
         "port_guid": guid(info.guid),
         "link_layer": format!("{:?}", info.link_layer),
+        "supports": match (info.can_infiniband, info.can_ethernet) {
+            (true, true) => "InfiniBand, Ethernet",
+            (true, false) => "InfiniBand",
+            (false, _) => "Ethernet",
+        },
     })
 }

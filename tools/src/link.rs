@@ -4,7 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use mlx4_vfio::{Device, Error, Gid, LinkLayer, Mtu, Port, PortInfo, PortState, QpAttributes, Qpn};
+use mlx4_vfio::{
+    AddressHandle, Device, Error, Gid, LinkLayer, Mtu, Port, PortInfo, PortState, ProtectionDomain,
+    QpAttributes, Qpn,
+};
 use serde::Serialize;
 
 use crate::terminal::{check_interrupt, progress};
@@ -63,6 +66,11 @@ impl Link {
     /// A connection to another QP of this same port.
     pub fn to_local(&self, qpn: Qpn) -> QpAttributes {
         self.attributes().remote_lid(self.lid).remote_qpn(qpn)
+    }
+
+    /// The same for datagrams.
+    pub fn way_to_local(&self, pd: &ProtectionDomain) -> Result<AddressHandle> {
+        Ok(AddressHandle::new(pd, self.port, self.lid, 0, None)?)
     }
 
     /// The port's GID at `index`, which must be in use.
@@ -138,6 +146,19 @@ pub fn await_state(
     patiently(device, timeout, || port.wait_for(state, SLICE))
 }
 
+/// Gives every port until `timeout` to train. One that does not is no failure.
+pub fn await_links(device: &Device, timeout: Duration) -> Result<()> {
+    progress(format_args!("waiting up to {timeout:?} for links; --wait 0 skips this"));
+    let deadline = device.now() + timeout;
+    for number in 1..=device.capabilities().ports {
+        let port = device.port(number)?;
+        if port.query()?.link_layer == LinkLayer::InfiniBand {
+            await_state(device, &port, PortState::Init, deadline.saturating_sub(device.now()))?;
+        }
+    }
+    Ok(())
+}
+
 impl LinkArgs {
     /// Readies the port, with `default_lid` if nobody gives it one. A port without a link is no error here.
     pub fn bring_up(&self, device: &Device, on_model: bool, default_lid: u16) -> Result<Link> {
@@ -156,7 +177,7 @@ impl LinkArgs {
 
         progress(format_args!("waiting up to {LINK_WAIT:?} for a link on port {}", self.ib_port));
         if await_state(device, &port, PortState::Init, LINK_WAIT)?.is_none() {
-            return Ok(Link { lid, mtu: info.max_mtu, ..link(info, Activation::ForcedLoopback) });
+            return self.without_link(device).map(|link| Link { lid, ..link });
         }
         if self.lid.is_none() {
             let wait = if on_model { MODEL_MANAGER_WAIT } else { MANAGER_WAIT };
@@ -175,6 +196,17 @@ impl LinkArgs {
             None => attempt(SLICE)?,
         };
         Ok(link(info, if managed(&info) { Activation::SubnetManager } else { Activation::Ourselves }))
+    }
+
+    /// The port as it is before anyone has made it usable.
+    pub fn without_link(&self, device: &Device) -> Result<Link> {
+        let mtu = device.port(self.ib_port)?.query()?.max_mtu;
+        Ok(Link {
+            port: self.ib_port,
+            lid: self.lid.unwrap_or(1),
+            mtu,
+            activation: Activation::ForcedLoopback,
+        })
     }
 
     /// A port may refuse ACTIVE until its neighbour is armed, and the neighbour may be this card's other port.

@@ -63,7 +63,7 @@ impl FromStr for Cores {
 impl Cores {
     /// Those on the card's NUMA node that this process may use. `None` for a model, or if there are none.
     pub fn near(card: &Locator) -> Option<Self> {
-        let Self(mut cores) = attribute(card.sysfs_path()?.join("local_cpulist"))?.parse().ok()?;
+        let Self(mut cores) = attribute(card.function()?.path().join("local_cpulist"))?.parse().ok()?;
         let allowed = sched_getaffinity(THIS_THREAD).ok()?;
         cores.retain(|&core| allowed.is_set(core).unwrap_or(false));
         (!cores.is_empty()).then_some(Self(cores))

@@ -1,15 +1,22 @@
 //! `mlx4ctl`: the command line of the mlx4-vfio driver. It uses only the driver's public API.
 
 mod bench;
+mod capture;
 mod card;
+mod decode;
+mod dump;
+mod firmware;
+mod host;
 mod info;
 mod link;
 mod machine;
+mod manual;
 mod pattern;
 mod pingpong;
 mod report;
 mod results;
 mod scale;
+mod selftest;
 mod serve;
 mod socket;
 mod terminal;
@@ -17,9 +24,10 @@ mod text;
 mod trace;
 mod xrc;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Runs Mellanox ConnectX-3 cards from user space, through VFIO.
 #[derive(Parser)]
@@ -52,12 +60,59 @@ enum Command {
     /// Show saved results as tables, and draw them as SVG plots
     #[command(after_help = "Example: mlx4ctl report perftest.json ours.json")]
     Report(report::Args),
+    /// Show this host's cards
+    #[command(after_help = "Example: mlx4ctl list")]
+    List(host::ListArgs),
+    /// Check all that a card needs of its host, and give the fix for each failure. It changes nothing
+    #[command(after_help = "The exit status is 1 if a check fails.\n\nExample: mlx4ctl doctor 03:00.0")]
+    Doctor(host::doctor::Args),
+    /// Move a card, with both its ports, to vfio-pci
+    #[command(after_help = "Example: sudo mlx4ctl bind 03:00.0 --owner $USER")]
+    Bind(host::bind::Args),
+    /// Give a card back to mlx4_core
+    #[command(after_help = "Example: sudo mlx4ctl unbind 03:00.0")]
+    Unbind(host::bind::Target),
+    /// Bind a card, run a job and give the card back, in a process that outlives the login
+    #[command(after_help = "Example: sudo mlx4ctl borrow 03:00.0 --then 'ifup ib0' -- mlx4ctl selftest")]
+    Borrow(host::borrow::Args),
+    /// Boot a card stage by stage, and show its capabilities and its context memory
+    #[command(after_help = "Example: mlx4ctl boot -d 03:00.0 --stop-after run-firmware")]
+    Boot(firmware::boot::Args),
+    /// Hold a card at a stage of bring-up, and give it firmware commands
+    #[command(after_help = format!(
+        "{}\n\nExample: mlx4ctl cmd -d model --stop-after run-firmware QUERY_DEV_CAP 'QUERY_PORT 1'",
+        firmware::shell::SYNTAX
+    ))]
+    Cmd(firmware::shell::Args),
+    /// Boot a card, and write its state for a bug report
+    #[command(after_help = "Any run writes one when it fails, and on SIGUSR1.\n\n\
+        Example: mlx4ctl dump -d 03:00.0 card.json")]
+    Dump(firmware::DumpArgs),
+    /// Turn pasted hex into named fields
+    #[command(after_help = "It takes kernel log lines, xxd, hexdump -C, and bytes or big-endian words.\n\n\
+        Example: dmesg | grep 'CQE contents' | tail -n 1 | mlx4ctl decode cqe")]
+    Decode(decode::Args),
+    /// Try each way of booting a card, test it, and probe what no source tells of it
+    #[command(after_help = "Example: mlx4ctl selftest -d 03:00.0 --report first-card.json")]
+    Selftest(selftest::Args),
     /// Offer modelled cards to QEMU or to other processes
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example: mlx4ctl model serve --socket card.sock")]
     Model(serve::Command),
-    /// Print and compare what --trace recorded
-    #[command(subcommand)]
+    /// Print, compare and check what --trace recorded
+    #[command(subcommand, after_help = "Example: mlx4ctl trace show --explain boot.jsonl")]
     Trace(trace::Command),
+    /// Print a shell's completion script
+    #[command(after_help = "Example: mlx4ctl completions bash > /etc/bash_completion.d/mlx4ctl")]
+    Completions {
+        /// Which shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages
+    #[command(after_help = "Example: mlx4ctl man /usr/local/share/man/man1")]
+    Man {
+        /// Where they go
+        directory: PathBuf,
+    },
 }
 
 fn main() -> ExitCode {
@@ -73,6 +128,18 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Scale(args) => scale::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::List(args) => host::list(&args),
+        Command::Doctor(args) => host::doctor::run(&args),
+        Command::Bind(args) => host::bind::bind(&args),
+        Command::Unbind(target) => host::bind::unbind(&target),
+        Command::Borrow(args) => host::borrow::run(&args),
+        Command::Boot(args) => firmware::boot::run(&args),
+        Command::Cmd(args) => firmware::shell::run(&args),
+        Command::Dump(args) => firmware::dump(&args),
+        Command::Decode(args) => decode::run(&args),
+        Command::Selftest(args) => selftest::run(&args),
+        Command::Completions { shell } => manual::completions(Cli::command(), shell),
+        Command::Man { directory } => manual::pages(Cli::command(), &directory),
         Command::Model(command) => command.run(),
         Command::Trace(command) => command.run(),
     };

@@ -14,7 +14,7 @@ use mlx4_model::serve::Server;
 use mlx4_model::{Card, Event, Fault, Options};
 
 use crate::terminal::{catch_interrupts, check_interrupt, print, say};
-use crate::trace::Writer;
+use crate::trace::{self, Writer};
 
 /// How long either end of a control connection waits for the other.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -69,9 +69,12 @@ pub struct Args {
     #[arg(short, long, value_name = "KEY=VALUE,...", default_value = "", hide_default_value = true)]
     #[arg(value_parser = |text: &str| text.parse::<Options>().map(|_| text.to_owned()))]
     options: String,
-    /// Record a card's commands and WQEs; the second one given is the second card's
+    /// Record a card's commands, WQEs and CQEs; the second one given is the second card's
     #[arg(long, value_name = "FILE")]
     trace: Vec<PathBuf>,
+    /// Capture the packets of all cards, for Wireshark
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -84,14 +87,19 @@ pub fn run(args: &Args) -> Result<()> {
         _ => bail!("the model has one card or two; give --socket at most twice"),
     };
     catch_interrupts()?;
+    args.pcap.iter().try_for_each(|path| crate::capture::start(path, &cards))?;
 
     let broken = Arc::new(AtomicU64::new(0));
     let mut sockets = Sockets(Vec::new());
     for (index, (card, path)) in cards.into_iter().zip(&args.socket).enumerate() {
-        let trace = args.trace.get(index).map(|path| Writer::create(path, "model")).transpose()?;
+        let trace = args.trace.get(index).map(|path| Writer::create(path, "model", false)).transpose()?;
         let broken = Arc::clone(&broken);
         card.observe(Some(Box::new(move |event| {
-            trace.iter().for_each(|trace| trace.model_event(event));
+            if let Some((trace, event)) =
+                trace.as_ref().and_then(|trace| Some((trace, trace::Event::from_model(event)?)))
+            {
+                trace.write(event);
+            }
             if let Event::Violation(violation) = event
                 && broken.fetch_add(1, Ordering::Relaxed) < MAX_PRINTED
             {

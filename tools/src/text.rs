@@ -28,3 +28,8 @@ pub fn read(path: &Path, limit: u64) -> Result<String> {
         all => String::from_utf8_lossy(without_bom(all)).into(),
     })
 }
+
+/// Lines may end in LF, CRLF or CR.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.split('\n').flat_map(|line| line.trim_end_matches('\r').split('\r'))
+}

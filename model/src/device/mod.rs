@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use crate::bus::HostMemory;
 use crate::hca::{Hca, Timer};
+use crate::host::HostFaults;
 use crate::layout::queue::event;
 use crate::observer::Event;
 use crate::options::{Fault, Options};
@@ -30,6 +31,7 @@ pub(crate) struct Device {
     /// The packets that it has sent.
     pub packets: u64,
     pub loss: u8,
+    pub host: HostFaults,
     config: config::Config,
     locks: registers::Locks,
     uars: uar::Latches,
@@ -37,6 +39,8 @@ pub(crate) struct Device {
     resetting: Option<Duration>,
     /// Firmware has met a fatal error.
     dead: bool,
+    /// It has left the bus.
+    gone: bool,
 }
 
 impl Device {
@@ -55,6 +59,8 @@ impl Device {
             uars: uar::Latches::default(),
             resetting: None,
             dead: false,
+            gone: false,
+            host: HostFaults::default(),
         };
         options.faults.iter().for_each(|&fault| device.inject(fault));
         device
@@ -105,7 +111,7 @@ impl Device {
 
     pub fn bar_read(&mut self, bar: u8, offset: u64, into: &mut [u8]) {
         into.fill(0xff);
-        if self.resetting.is_none() && !self.config.decodes_memory() {
+        if self.gone || self.resetting.is_none() && !self.config.decodes_memory() {
             return;
         }
         let outcome = self.check_access(bar).and_then(|()| {
@@ -116,6 +122,9 @@ impl Device {
     }
 
     pub fn bar_write(&mut self, bar: u8, offset: u64, from: &[u8]) {
+        if self.gone {
+            return;
+        }
         let outcome = self.check_access(bar).and_then(|()| {
             if bar == 0 { self.write_register(offset, from) } else { self.write_uar(offset, from) }
         });
@@ -149,6 +158,8 @@ impl Device {
             }
             Fault::InterruptsLost(lost) => self.hca.bus.interrupts_lost = lost,
             Fault::SemaphoreHeld(held) => self.locks.stranger_holds_semaphore = held,
+            Fault::BusDead(gone) => (self.gone, self.dead) = (gone, self.dead || gone),
+            _ => self.host.inject(fault),
         }
     }
 

@@ -5,19 +5,21 @@ use crate::hca::Hca;
 use crate::layout::boot::{query_port, set_port, stat_cfg};
 use crate::layout::command::{hcr, status};
 use crate::layout::mad::{port_info, smp};
+use crate::options::PortKind;
 use crate::port::{GUIDS, MAX_MTU, PKEYS, State};
 use crate::rules::{Checked, Failure, only_named_bits, ranged, require, unmodelled};
 
 const MAX_VLS: u32 = 8;
 
-/// QUERY_PORT. The model's ports are InfiniBand only.
+/// QUERY_PORT.
 pub(super) fn query(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
     use query_port::*;
     let port = &hca.node.ports[port_index(number)?];
-    let guid = port.guids[0];
+    let (guid, kind) = (port.guids[0], hca.options.ports[number as usize - 1]);
     let values = [
         (LINK_UP, (port.state != State::Down).into()),
-        (INFINIBAND, 1),
+        (INFINIBAND, (kind != PortKind::Ethernet).into()),
+        (ETHERNET, (kind != PortKind::InfiniBand).into()),
         (IB_MTU, MAX_MTU.into()),
         (ETHERNET_MTU, 9900),
         (WIDTHS, port_info::WIDTHS_SUPPORTED.get(&port.info)),

@@ -10,6 +10,7 @@ use crate::layout::boot::{dev_cap, diagnostics};
 use crate::layout::command::status;
 use crate::layout::context::cqc;
 use crate::layout::queue::{cq_error_event, cqe, cqe_opcode, cqe_timestamp, eqe, event};
+use crate::observer::Event;
 use crate::packet::MASK_24;
 use crate::rules::{self, Checked, Failure, only_named_bits, ranged, require, unmodelled};
 
@@ -81,7 +82,7 @@ impl Hca {
                 "this card lacks op modifier 1"
             );
             let mut entry = [0; cqe::SIZE];
-            for index in 0..ring.slots() {
+            for index in (0..ring.slots()).take_while(|_| !self.bus.blind) {
                 self.read_slot(ring, index, self.objects.profile.cqe.content as usize, &mut entry)?;
                 require!(
                     cqe::OWNER.is_set(&entry),
@@ -267,6 +268,7 @@ impl Hca {
         }
         let wakes = cq.armed == Armed::Any || cq.armed == Armed::Solicited && solicited;
         cqe::OWNER.set(&mut entry, ring.lap(index));
+        self.log.tell(Event::Completion { cqn, cqe: &entry });
         self.publish(ring, index, self.objects.profile.cqe.content, &entry)?;
         if wakes {
             self.notify(cqn, 1);

@@ -13,6 +13,9 @@ use crate::rules::{self, Checked, only_named_bits, require};
 /// Linux maps ICM in chunks of this size, which may run past the end that it announced.
 const CHUNK: u64 = 256 << 10;
 
+/// With no real memory behind them, nothing else would bound the pages of a replay.
+const MOST_REPLAYED: u64 = 4 << 30;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Area {
     Firmware,
@@ -28,7 +31,7 @@ pub(crate) struct Icm {
     pages: BTreeMap<u64, u64>,
     /// The owner of every page on the bus that the card holds.
     lent: BTreeMap<u64, Area>,
-    auxiliary_pages: u64,
+    pub auxiliary_pages: u64,
     /// Recent entries of `pages`, by the low bits of the page's number.
     recent: [Cell<Option<(u64, u64)>>; 32],
 }
@@ -75,6 +78,12 @@ impl Hca {
                 iova.is_multiple_of(size),
                 PAGE_LIST in page::BUS_ADDRESS,
                 "{iova:#x} is not aligned to {size:#x}"
+            );
+            let held = (self.icm.lent.len() + lent.len()) as u64 * PAGE;
+            require!(
+                !self.bus.blind || held + size <= MOST_REPLAYED,
+                NOT_MODELLED,
+                "a replay lends at most 4 GiB"
             );
             self.bus.probe(iova, size).map_err(|failure| failure.in_field(page::BUS_ADDRESS))?;
             if area == Area::Context {

@@ -108,7 +108,7 @@ impl Hca {
     ) -> Checked<()> {
         let size = 1 << pages.log_size;
         let mut done = 0;
-        while done < len {
+        while done < len && !self.bus.blind {
             let at = offset + done as u64;
             let mtt = pages.mtt + (at >> pages.log_size) * MTT_SIZE;
             let mut entry = [0; MTT_SIZE as usize];
@@ -170,6 +170,9 @@ impl Hca {
 
     /// Fills a ring with junk in which no entry is valid, for a producer that starts at `first`.
     pub(super) fn fill_ring(&self, ring: Ring, first: u32, junk: u8) -> Checked<()> {
+        if self.bus.blind {
+            return Ok(());
+        }
         let split = ring.offset(first);
         let (start, end) = (u64::from(ring.start), u64::from(ring.start) + ring.bytes());
         for (range, lap) in [(split..end, ring.lap(first)), (start..split, !ring.lap(first))] {

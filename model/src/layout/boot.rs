@@ -23,6 +23,16 @@ layout! {
 }
 
 layout! {
+    /// What crashing firmware leaves in BAR0. The names are guesses from three published buffers.
+    error_buffer, 0x40 {
+        CODE = 0x00[31:0] Address;
+        FIRMWARE = 0x08[31:0];
+        CALLER = 0x10[31:0] Address;
+        DETAILS = 0x14[351:0];
+    }
+}
+
+layout! {
     /// One entry of the list that MAP_FA, MAP_ICM_AUX and MAP_ICM take.
     page, 0x10 {
         ICM_ADDRESS = 0x00[63:0] Address;

@@ -167,6 +167,21 @@ layout! {
 }
 
 layout! {
+    /// The base transport header.
+    bth, 0x0c {
+        OPCODE = 0x00[31:24];
+        SOLICITED = 0x00[23:23];
+        MIGRATED = 0x00[22:22];
+        PAD = 0x00[21:20];
+        PKEY = 0x00[15:0];
+        VARIANT = 0x04[31:24];
+        DESTINATION_QPN = 0x04[23:0];
+        WANTS_ACK = 0x08[31:31];
+        PSN = 0x08[23:0];
+    }
+}
+
+layout! {
     /// The base transport header and the datagram header that follows it.
     ud_header, 0x14 {
         OPCODE = 0x00[31:24];

@@ -83,6 +83,11 @@ impl Field {
         self.name.to_ascii_lowercase()
     }
 
+    /// The offset of the field's word or run, and its highest and lowest bit there.
+    pub fn position(self) -> (usize, u32, u32) {
+        (self.offset, self.high, self.low)
+    }
+
     /// What the field holds.
     pub fn kind(self) -> Kind {
         self.kind

@@ -152,7 +152,7 @@ impl Qp {
         match packet.body {
             Body::Datagram { .. } if self.is_datagram() => self.receive_datagram(hca, packet),
             Body::Request(request) if self.is_from_peer(hca, packet) => self.respond(hca, packet, request),
-            Body::Response(response) if self.is_from_peer(hca, packet) => {
+            Body::Response(response, _) if self.is_from_peer(hca, packet) => {
                 self.take_response(hca, packet, response)
             }
             _ => return,
@@ -261,7 +261,7 @@ impl Qp {
 /// The GRH of a packet, from the traffic class, flow label, hop limit, GID index and remote GID in `source`.
 fn global_header(port: &Port, source: &[u8], fields: [Field; 5], payload: usize) -> Box<[u8; grh::SIZE]> {
     const IBA_TRANSPORT: u8 = 0x1b;
-    /// A datagram's two transport headers and its ICRC. Nothing reads the length of other packets.
+    /// A datagram's two transport headers and its ICRC. Other packets get their length only when they are captured.
     const OVERHEAD: usize = 12 + 8 + 4;
     let [class, label, hops, gid_index, remote_gid] = fields;
     let mut header = [0; grh::SIZE];

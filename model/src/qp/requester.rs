@@ -243,7 +243,7 @@ impl Qp {
         }
         match response {
             Response::Ack => {}
-            Response::Data => self.take_data(hca, psn, &packet.payload),
+            Response::Data { .. } | Response::Old => self.take_data(hca, psn, &packet.payload),
             Response::OutOfSequence => self.retry(hca, diagnostics::SEND_OUT_OF_SEQUENCE),
             Response::Refused(syndrome) => self.fail_send(hca, syndrome),
             Response::NotReady(wait) => {

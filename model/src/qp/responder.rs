@@ -64,7 +64,7 @@ impl Qp {
 
     fn reply(&self, hca: &mut Hca, psn: u32, response: Response, payload: Vec<u8>) {
         if self.is_reliable() {
-            self.send(hca, self.packet(hca, psn, Body::Response(response), payload));
+            self.send(hca, self.packet(hca, psn, Body::Response(response, self.responder.messages), payload));
         }
     }
 
@@ -199,7 +199,7 @@ impl Qp {
                 let address = remote.address.wrapping_add(offset.into());
                 hca.read_region((domain, mpt::REMOTE_READ), remote.rkey, address, &mut payload)?;
             }
-            self.reply(hca, psn + nth, Response::Data, payload);
+            self.reply(hca, psn + nth, Response::Data { first: nth == 0, last: nth + 1 == packets }, payload);
         }
         Ok(packets)
     }
@@ -225,7 +225,7 @@ impl Qp {
         }
         self.responder.atomics.push_front((psn, old));
         self.responder.atomics.truncate(1 << self.get(qpc::LOG_RESPONDER_READS));
-        self.reply(hca, psn, Response::Data, old.to_vec());
+        self.reply(hca, psn, Response::Old, old.to_vec());
         Ok(())
     }
 
@@ -243,7 +243,7 @@ impl Qp {
             Operation::Atomic(..) => {
                 let (psn, old) =
                     self.responder.atomics.iter().find(|(psn, _)| *psn == packet.psn).ok_or(INVALID)?;
-                self.reply(hca, *psn, Response::Data, old.to_vec());
+                self.reply(hca, *psn, Response::Old, old.to_vec());
             }
             _ => self.reply(hca, self.responder.expected.wrapping_sub(1), Response::Ack, Vec::new()),
         }

@@ -71,6 +71,9 @@ impl SendQueue {
             "the card reads {} of its {slots} slots ahead",
             self.ahead
         );
+        if hca.bus.blind {
+            return Ok(());
+        }
         // Linux stamps no slot of the largest size, since that size overflows the field that it stamps by.
         self.stamped &= self.ring.stride() < LARGEST_SLOT || self.first_dword(hca, 0, BLOCK)? == STAMP;
         for index in 0..slots {

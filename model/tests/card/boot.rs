@@ -268,3 +268,55 @@ fn the_card_runs_on_its_own_thread() {
     host.open();
     assert_eq!(host.card.census().eqs, 1);
 }
+
+/// The tables lie in any order and have any size, their pages come in any order, and queries come at any time.
+#[test]
+fn any_profile_and_any_order_boot() {
+    use init_hca::*;
+    for seed in 0..20 {
+        let (mut rng, mut host) = (fastrand::Rng::with_seed(seed), Host::new("card=cx3"));
+        let log = u64::from(rng.u8(9..=11));
+        let mut tables = [
+            (MTT_BASE, 0x1_0000),
+            (RDMARC_BASE, 128 << log),
+            (QPC_BASE, 256 << log),
+            (SRQC_BASE, 128 << log),
+            (CQC_BASE, 128 << log),
+            (ALTC_BASE, 64 << log),
+            (DMPT_BASE, 64 << log),
+            (MCG_BASE, 0x1000),
+            (EQC_BASE, 0x1000),
+            (AUXC_BASE, 0x1000),
+            (CMPT_BASE, 1 << 32),
+        ];
+        rng.shuffle(&mut tables);
+        let (mut fields, mut pages, mut end) = (Vec::new(), Vec::new(), 0_u64);
+        for (field, size) in tables {
+            let base = end.next_multiple_of(size);
+            fields.push((field, base >> field.position().2));
+            pages.extend(if field == CMPT_BASE {
+                (0..4).map(|n| (base + (n << 30), 0x4000)).collect()
+            } else {
+                vec![(base, size)]
+            });
+            end = base + size;
+        }
+        fields.extend([LOG_QPS, LOG_SRQS, LOG_CQS, LOG_MPTS].map(|field| (field, log)));
+        rng.shuffle(&mut pages);
+
+        host.start_firmware();
+        assert_eq!(host.immediate("SET_ICM_SIZE", 0, 0, end), 0);
+        host.lend("MAP_ICM_AUX", 0, 18 << 20);
+        for (address, size) in pages {
+            host.ok(
+                rng.choice(["QUERY_FW", "QUERY_DEV_CAP", "QUERY_PORT", "QUERY_ADAPTER", "NOP"]).unwrap(),
+                1,
+                &[],
+            );
+            host.lend("MAP_ICM", address, size);
+        }
+        host.ok("INIT_HCA", 0, &Host::profile(&fields));
+        host.start_ports();
+        assert_eq!(port_info::STATE.get(&host.port_info(2, &[]).1), 2, "seed {seed}");
+    }
+}

@@ -16,8 +16,8 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
 use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
 
-use super::sysfs::{PciAddress, Sysfs};
-use super::{Bar, EventFd, HostMemory, Platform, cautious_iova_ranges};
+use super::PciFunction;
+use super::{Bar, EventFd, HostMemory, Platform, cautious_iova_ranges, no_msix, too_many_mappings};
 use crate::error::{Error, Result};
 use crate::sync::lock;
 
@@ -40,9 +40,9 @@ struct Open {
 }
 
 impl Vfio {
-    pub(super) fn open(sysfs: &Sysfs, address: PciAddress) -> Result<Self> {
-        let group = sysfs.check(address)?;
-        let mut vfio = Self { path: sysfs.path(address), group, open: None, mapped: Mutex::default() };
+    pub(super) fn open(function: &PciFunction) -> Result<Self> {
+        let group = function.check()?;
+        let mut vfio = Self { path: function.path(), group, open: None, mapped: Mutex::default() };
         vfio.reopen()?;
         Ok(vfio)
     }
@@ -96,10 +96,7 @@ fn explain_map(error: VfioError, pinned: usize) -> Error {
             ),
             "raise it with `ulimit -l unlimited`, or with a memlock line in /etc/security/limits.conf",
         ),
-        (Errno::ENOSPC, _) => Error::host(
-            "VFIO allows no more DMA mappings",
-            "use fewer large regions, or raise /sys/module/vfio_iommu_type1/parameters/dma_entry_limit",
-        ),
+        (Errno::ENOSPC, _) => too_many_mappings(),
         _ => Error::io("mapping memory for DMA")(io::Error::other(error)),
     }
 }
@@ -179,8 +176,6 @@ impl Platform for Vfio {
 
     fn enable_interrupts(&self, vectors: &[EventFd]) -> Result<()> {
         // There is no falling back to INTx: these cards claim to mask it, and do not.
-        self.opened()?.device.enable_msix(vectors.iter().collect()).map_err(|error| {
-            Error::host(format!("MSI-X could not be enabled ({error})"), "open the device without interrupts")
-        })
+        self.opened()?.device.enable_msix(vectors.iter().collect()).map_err(no_msix)
     }
 }

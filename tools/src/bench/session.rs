@@ -61,7 +61,11 @@ pub(super) fn run(
         sheet.begin(&plan, mtu, crew, [&session.ours, &session.theirs])?;
     }
     let mut report = |size, flight| sheet.as_mut().map_or(Ok(()), |sheet| sheet.add(&plan, size, flight));
-    if plan.is_latency { session.latency(&mut report) } else { session.bandwidth(&mut report) }
+    crate::dump::witness(if plan.is_latency {
+        session.latency(&mut report)
+    } else {
+        session.bandwidth(&mut report)
+    })
 }
 
 type Report<'a> = dyn FnMut(u32, Flight) -> Result<()> + 'a;

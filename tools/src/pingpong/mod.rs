@@ -97,7 +97,7 @@ fn play(args: &Args, device: &Device, origin: Origin, meeting: &Meeting) -> Resu
         args.say(format_args!("   local: {local}\n  remote: {remote}"))?;
         peers.push(peer);
     }
-    let round_trips = game.play(is_server)?;
+    let round_trips = crate::dump::witness(game.play(is_server))?;
 
     // Nobody leaves before all have their last message, which may pass through another client's target.
     if !is_server {

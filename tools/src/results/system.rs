@@ -33,7 +33,7 @@ pub struct System {
 
 impl System {
     pub fn new(origin: Origin, locator: &Locator, card: &CardArgs) -> Self {
-        let function = locator.sysfs_path();
+        let function = locator.function().map(|function| function.path());
         Self {
             origin,
             doorbell: if card.blueflame { "BlueFlame" } else { "plain" }.into(),

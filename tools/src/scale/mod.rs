@@ -113,7 +113,7 @@ fn measure(device: &Device, link: &Link, shape: Shape, messages: u32, system: &m
     }
 
     let start = Instant::now();
-    let messages = host.exchange(messages.into())?;
+    let messages = crate::dump::witness(host.exchange(messages.into()))?;
     let messages_per_second = messages as f64 / start.elapsed().as_secs_f64();
     Ok(Point {
         connection: shape.transport.to_string(),

@@ -13,8 +13,8 @@ use mlx4_model::layout::command::Command;
 use mlx4_model::layout::context::{QP_CONTEXT, mpt, qpc, srqc};
 use mlx4_model::layout::{Kind, wqe};
 
-use super::decode::{self, Value};
 use super::format::{self, Event};
+use crate::decode::fields::{self, Value};
 
 /// The field under which a subject that only one trace has is reported.
 const WHOLE: &str = "(issued)";
@@ -46,7 +46,7 @@ impl Summary {
                 |roles: &HashMap<u32, String>, qpn| roles.get(&qpn).map_or("unknown".into(), String::clone);
             match record.event {
                 Event::Command { name, opcode, op_modifier, in_modifier, in_param, mut mailbox } => {
-                    let mut values = decode::input(opcode, op_modifier, &mailbox.0);
+                    let mut values = fields::input(opcode, op_modifier, &mailbox.0);
                     values.push(Value::new("op_modifier", Kind::Value, op_modifier.into()));
                     // Elsewhere it is an address.
                     if matches!(&*name, "MAP_EQ" | "ARM_SRQ") {
@@ -74,13 +74,13 @@ impl Summary {
                     let local =
                         matches!(opcode as u8, wqe::opcode::FAST_REGISTER | wqe::opcode::LOCAL_INVALIDATE);
                     let role = if local { "local".into() } else { role(&roles, qpn) };
-                    summary.add(format!("send-{opcode:#04x}/{role}"), decode::send(service, &wqe.0));
+                    summary.add(format!("send-{opcode:#04x}/{role}"), fields::send(service, &wqe.0));
                 }
                 Event::Receive { qpn, srqn, wqe } => {
                     let queue = if srqn.is_some() { "srq" } else { "rq" };
                     summary.add(
                         format!("receive-{queue}/{}", role(&roles, qpn)),
-                        decode::receive(srqn.is_some(), &wqe.0),
+                        fields::receive(srqn.is_some(), &wqe.0),
                     );
                 }
                 _ => {}
@@ -143,7 +143,7 @@ fn qp_role(context: &[u8]) -> String {
         _ if qpc::USES_SRQ.is_set(context) => "-srq",
         _ => "",
     };
-    decode::service_name(service) + role
+    fields::service_name(service) + role
 }
 
 fn region_role(context: &[u8]) -> &'static str {

@@ -7,6 +7,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use mlx4_model::Rule;
+use mlx4_model::layout::boot::query_fw;
 use mlx4_model::layout::command::Command;
 use serde::{Deserialize, Serialize};
 
@@ -25,7 +27,7 @@ struct Header {
     source: String,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     /// Microseconds since the trace began.
     pub us: u64,
@@ -33,7 +35,7 @@ pub struct Record {
     pub event: Event,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
     ConfigRead {
@@ -71,6 +73,13 @@ pub enum Event {
         srqn: Option<u32>,
         wqe: Hex,
     },
+    Completion {
+        cqn: u32,
+        cqe: Hex,
+    },
+    Stage {
+        stage: String,
+    },
     Violation {
         rule: String,
         object: String,
@@ -83,7 +92,68 @@ pub enum Event {
 }
 
 impl Event {
-    pub fn command(opcode: u16, op_modifier: u8, in_modifier: u32, in_param: u64, mailbox: &[u8]) -> Event {
+    pub fn from_driver(event: &mlx4_vfio::trace::Event<'_>) -> Option<Event> {
+        use mlx4_vfio::trace::Event as Driver;
+        Some(match *event {
+            Driver::ConfigRead { offset, len, .. } => Event::ConfigRead { offset, len },
+            Driver::ConfigWrite { offset, data, .. } => Event::ConfigWrite { offset, data: Hex(data.into()) },
+            Driver::Reset { kind, .. } => Event::Reset { kind: kind.into() },
+            Driver::Command { opcode, op_modifier, in_modifier, in_param, input, .. } => {
+                Event::command(opcode, op_modifier, in_modifier, in_param, input)
+            }
+            Driver::Reply { opcode, status, out_param, output, .. } => {
+                Event::reply(opcode, status, out_param, output)
+            }
+            Driver::Stage { stage, .. } => Event::Stage { stage: stage.to_string() },
+            _ => return None,
+        })
+    }
+
+    pub fn from_model(event: &mlx4_model::Event<'_>) -> Option<Event> {
+        use mlx4_model::Event as Model;
+        Some(match *event {
+            Model::Reset { kind } => Event::Reset { kind: kind.into() },
+            Model::Command { opcode, op_modifier, in_modifier, in_param, mailbox } => {
+                Event::command(opcode, op_modifier, in_modifier, in_param, mailbox)
+            }
+            Model::Reply { opcode, status, out_param, mailbox } => {
+                Event::reply(opcode, status, out_param, mailbox)
+            }
+            Model::Send { qpn, service, wqe } => Event::Send { qpn, service, wqe: Hex(wqe.into()) },
+            Model::Receive { qpn, srqn, wqe } => Event::Receive { qpn, srqn, wqe: Hex(wqe.into()) },
+            Model::Completion { cqn, cqe } => Event::Completion { cqn, cqe: Hex(cqe.into()) },
+            Model::Violation(violation) => Event::Violation {
+                rule: violation.rule.into(),
+                object: violation.object.clone(),
+                field: violation.field.clone(),
+                detail: violation.detail.clone(),
+            },
+            _ => return None,
+        })
+    }
+
+    /// Whether the driver does not report it too.
+    pub fn is_only_the_cards(&self) -> bool {
+        !matches!(self, Event::Reset { .. } | Event::Command { .. } | Event::Reply { .. })
+    }
+
+    /// If this is the reply to QUERY_FW.
+    pub fn firmware_version(&self) -> Option<String> {
+        let Event::Reply { opcode, status: 0, mailbox, .. } = self else { return None };
+        let [major, minor, subminor] =
+            [query_fw::MAJOR, query_fw::MINOR, query_fw::SUBMINOR].map(|field| field.get(&mailbox.0));
+        (Command::by_opcode(*opcode)?.name == "QUERY_FW").then(|| format!("{major}.{minor}.{subminor:03}"))
+    }
+
+    /// As the model prints one. Empty for any other event.
+    pub fn describe_violation(&self) -> String {
+        let Event::Violation { rule, object, field, detail } = self else { return String::new() };
+        let field = field.as_ref().map(|field| format!(", field {field}")).unwrap_or_default();
+        let section = Rule::by_name(rule).map(|rule| format!(" (see docs/hw-notes.md#{})", rule.section));
+        format!("{rule}: {object}{field}: {detail}{}", section.unwrap_or_default())
+    }
+
+    fn command(opcode: u16, op_modifier: u8, in_modifier: u32, in_param: u64, mailbox: &[u8]) -> Event {
         let name =
             Command::by_opcode(opcode).map_or_else(|| format!("{opcode:#x}"), |command| command.name.into());
         Event::Command {
@@ -96,13 +166,13 @@ impl Event {
         }
     }
 
-    pub fn reply(opcode: u16, status: u8, out_param: u64, mailbox: &[u8]) -> Event {
+    fn reply(opcode: u16, status: u8, out_param: u64, mailbox: &[u8]) -> Event {
         Event::Reply { opcode, status, out_param: out_param.into(), mailbox: Hex::trimmed(mailbox) }
     }
 }
 
 /// Bytes in bus order. A 64-bit value is written so too, since many JSON readers would round it.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hex(#[serde(with = "hex")] pub Vec<u8>);
 
 impl Hex {
@@ -133,22 +203,12 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Starts a trace of what `source`, `driver` or `model`, does.
-    pub fn create(path: &Path, source: &str) -> Result<Writer> {
+    /// Starts a trace of what `source`, `driver` or `model`, does. A `durable` one outlasts a host that hangs.
+    pub fn create(path: &Path, source: &str, durable: bool) -> Result<Writer> {
         let header = Header { format: FORMAT.into(), version: VERSION, source: source.into() };
         let file = File::create(path).and_then(|mut file| write_line(&mut file, &header).map(|()| file));
         let file = file.with_context(|| format!("cannot write the trace {}", path.display()))?;
-        Ok(Writer {
-            file: Mutex::new(Some(file)),
-            path: path.to_owned(),
-            start: Instant::now(),
-            durable: false,
-        })
-    }
-
-    /// Makes the trace outlast a host that hangs.
-    pub fn durable(self) -> Writer {
-        Writer { durable: true, ..self }
+        Ok(Writer { file: Mutex::new(Some(file)), path: path.to_owned(), start: Instant::now(), durable })
     }
 
     pub fn write(&self, event: Event) {
@@ -163,28 +223,6 @@ impl Writer {
             // A pipe or a terminal cannot be synchronised, and need not be.
             let _ = file.sync_data();
         }
-    }
-
-    pub fn model_event(&self, event: &mlx4_model::Event<'_>) {
-        use mlx4_model::Event as Model;
-        self.write(match *event {
-            Model::Reset { kind } => Event::Reset { kind: kind.into() },
-            Model::Command { opcode, op_modifier, in_modifier, in_param, mailbox } => {
-                Event::command(opcode, op_modifier, in_modifier, in_param, mailbox)
-            }
-            Model::Reply { opcode, status, out_param, mailbox } => {
-                Event::reply(opcode, status, out_param, mailbox)
-            }
-            Model::Send { qpn, service, wqe } => Event::Send { qpn, service, wqe: Hex(wqe.into()) },
-            Model::Receive { qpn, srqn, wqe } => Event::Receive { qpn, srqn, wqe: Hex(wqe.into()) },
-            Model::Violation(violation) => Event::Violation {
-                rule: violation.rule.into(),
-                object: violation.object.clone(),
-                field: violation.field.clone(),
-                detail: violation.detail.clone(),
-            },
-            _ => return,
-        });
     }
 }
 

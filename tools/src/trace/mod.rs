@@ -1,17 +1,15 @@
 //! Traces of what a driver tells a card: recording them, and `mlx4ctl trace`.
 
-mod decode;
+mod check;
 mod diff;
+mod explain;
 mod format;
 mod show;
 
 use std::io::{self, BufWriter, Write};
-use std::path::Path;
 
 use anyhow::Result;
-pub use format::Writer;
-use format::{Event, Hex};
-use mlx4_vfio::trace::Event as Driver;
+pub use format::{Event, Record, Writer};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -22,6 +20,10 @@ pub enum Command {
     #[command(after_help = "The exit status is 1 if they differ.\n\n\
                       Example: mlx4ctl trace diff linux.jsonl ours.jsonl")]
     Diff(diff::Args),
+    /// Run a trace's commands on the model, and show the rules that they break and the replies that differ
+    #[command(after_help = "The exit status is 1 if a rule is broken.\n\n\
+                      Example: mlx4ctl trace check first-run.jsonl")]
+    Check(check::Args),
 }
 
 impl Command {
@@ -29,6 +31,7 @@ impl Command {
         let mut out = BufWriter::new(io::stdout().lock());
         let outcome = match self {
             Command::Show(args) => show::run(args, &mut out),
+            Command::Check(args) => check::run(args, &mut out),
             Command::Diff(args) => diff::run(args, &mut out),
         };
         match outcome.and(out.flush().map_err(Into::into)) {
@@ -43,23 +46,4 @@ impl Command {
             outcome => outcome,
         }
     }
-}
-
-/// An observer for the driver that writes a trace. Each record is on the disk before its action.
-pub fn recorder(path: &Path) -> Result<impl Fn(&Driver<'_>) + Send + Sync + 'static> {
-    let writer = Writer::create(path, "driver")?.durable();
-    Ok(move |event: &Driver<'_>| {
-        writer.write(match *event {
-            Driver::ConfigRead { offset, len, .. } => Event::ConfigRead { offset, len },
-            Driver::ConfigWrite { offset, data, .. } => Event::ConfigWrite { offset, data: Hex(data.into()) },
-            Driver::Reset { kind, .. } => Event::Reset { kind: kind.into() },
-            Driver::Command { opcode, op_modifier, in_modifier, in_param, input, .. } => {
-                Event::command(opcode, op_modifier, in_modifier, in_param, input)
-            }
-            Driver::Reply { opcode, status, out_param, output, .. } => {
-                Event::reply(opcode, status, out_param, output)
-            }
-            _ => return,
-        });
-    })
 }

@@ -96,7 +96,7 @@ impl<'a> Job<'a> {
         })
     }
 
-    pub(super) fn run(mut self) -> Result<Tally> {
+    pub(super) fn run(&mut self) -> Result<Tally> {
         self.tally.pinned_bytes = self.device.usage().pinned_bytes;
         self.destroy_an_srq_with_completions_pending()?;
 
@@ -116,7 +116,7 @@ impl<'a> Job<'a> {
 
         let per_srq =
             |receiver: &Receiver| PerSrq { srqn: receiver.srq.number().get(), received: receiver.received };
-        Ok(Tally { srqs: self.receivers.iter().map(per_srq).collect(), ..self.tally })
+        Ok(Tally { srqs: self.receivers.iter().map(per_srq).collect(), ..std::mem::take(&mut self.tally) })
     }
 
     /// Interleaves the first messages with some for a further SRQ, and drops that before anything is polled.

@@ -6,10 +6,11 @@ mod scatter;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use mlx4_vfio::{Capabilities, Profile};
+use mlx4_vfio::{Capabilities, Device, Profile};
 
 use crate::card::CardArgs;
-use crate::link::LinkArgs;
+use crate::dump;
+use crate::link::{Link, LinkArgs};
 use crate::machine::require_memory;
 use crate::terminal::print;
 use job::Job;
@@ -105,6 +106,12 @@ impl Shape {
     }
 }
 
+/// A short run, for `selftest`.
+pub fn exercise(device: &Device, link: &Link) -> Result<()> {
+    let shape = Shape { senders: 4, srqs: 64, messages: 4096, size: 5000, tx_depth: 32, rx_depth: 7 };
+    dump::witness(Job::new(device, shape, link)?.run())?.check()
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let shape = args.shape;
     let report = args.card.run(
@@ -112,12 +119,10 @@ pub fn run(args: &Args) -> Result<()> {
         |device, origin| {
             shape.check(device.capabilities())?;
             let link = args.link.bring_up(device, origin.model, 1)?;
-            let tally = link.explain(Job::new(device, shape, &link)?.run())?;
+            let tally = dump::witness(link.explain(Job::new(device, shape, &link)?.run()))?;
             Ok(Report { origin, link, shape, tally })
         },
     )?;
     if args.json { print(serde_json::to_string_pretty(&report)?) } else { print(&report) }?;
-    let (misrouted, corrupt) = (report.tally.misrouted, report.tally.corrupt);
-    ensure!(misrouted == 0 && corrupt == 0, "{misrouted} messages were misrouted, and {corrupt} corrupt");
-    Ok(())
+    report.tally.check()
 }

@@ -77,3 +77,14 @@ impl fmt::Display for Report {
         write!(f, "time:       {:.3} s, {rate:.0} messages a second{caveat}", tally.seconds)
     }
 }
+
+impl Tally {
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        let Self { misrouted, corrupt, .. } = self;
+        anyhow::ensure!(
+            misrouted + corrupt == 0,
+            "{misrouted} messages were misrouted, and {corrupt} corrupt"
+        );
+        Ok(())
+    }
+}

@@ -1,8 +1,12 @@
 //! The command, as its users run it.
 
 mod bench;
+mod bring_up;
 mod commands;
+mod decode;
+mod host;
 mod lab;
 mod pingpong;
+mod porting;
 mod results;
 mod served;

@@ -1,0 +1,45 @@
+//! The model's packets in a file for Wireshark, as ibdump writes them: pcap, with an ERF header on each.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result};
+use mlx4_model::Card;
+use pcap_file::DataLink;
+use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
+
+const ERF_HEADER: usize = 16;
+const ERF_INFINIBAND: u8 = 21;
+const ERF_VARYING_LENGTH: u8 = 1 << 2;
+
+/// Has every packet of `cards` written to `path` as it is sent.
+pub fn start(path: &Path, cards: &[Card]) -> Result<()> {
+    let header = PcapHeader { datalink: DataLink::ERF, ..PcapHeader::default() };
+    let create = || anyhow::Ok(PcapWriter::with_header(File::create(path)?, header)?);
+    let writer = create().with_context(|| format!("cannot write the capture {}", path.display()))?;
+    let writer = Arc::new(Mutex::new(Some(writer)));
+    for (index, card) in cards.iter().enumerate() {
+        let (writer, path) = (writer.clone(), path.to_owned());
+        card.tap(Some(Box::new(move |port, packet| {
+            let mut slot = writer.lock().unwrap_or_else(PoisonError::into_inner);
+            if let Some(Err(error)) = slot.as_mut().map(|writer| append(writer, 2 * index + port, packet)) {
+                log::warn!("the capture {} ends here: {error}", path.display());
+                *slot = None;
+            }
+        })));
+    }
+    Ok(())
+}
+
+fn append(writer: &mut PcapWriter<File>, interface: usize, packet: &[u8]) -> Result<()> {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO);
+    // Seconds, with 32 bits of binary fraction. It is the header's one little-endian field.
+    let time = ((now.as_nanos() << 32) / 1_000_000_000) as u64;
+    let lengths = [ERF_HEADER + packet.len(), 0, packet.len()].map(|length| (length as u16).to_be_bytes());
+    let kind = [ERF_INFINIBAND, ERF_VARYING_LENGTH | interface as u8];
+    let record = [&time.to_le_bytes()[..], &kind, lengths.as_flattened(), packet].concat();
+    writer.write_packet(&PcapPacket::new(now, record.len() as u32, record)?)?;
+    Ok(())
+}
