@@ -131,7 +131,9 @@ fn a_failed_run_dumps_its_queues_as_they_were() {
     assert_has(&entries, &["syndrome = 0x15 (transport retries exceeded"]);
 
     lab.run(&format!("info {MODEL},hang=RUN_FW --dump d")).assert_fails(1, "RUN_FW");
-    assert_eq!(saved(&lab, "d")["last_events"].as_array().unwrap().last().unwrap()["name"], "RUN_FW");
+    let events = saved(&lab, "d")["last_events"].take();
+    let mut commands = events.as_array().unwrap().iter().filter_map(|event| event["name"].as_str());
+    assert_eq!(commands.next_back(), Some("RUN_FW"));
 }
 
 #[test]

@@ -214,11 +214,11 @@ fn a_capture_has_each_messages_srq() {
     lab.run("xrc -d model:clock=virtual --senders 1 --srqs 1 --messages 3 --rx-depth 1 --size 4097 --pcap p")
         .output();
     let file = std::fs::read(lab.path("p")).unwrap();
-    let last = packets(&file).into_iter().rev().find(|packet| packet[8] == 0xa2).unwrap();
-    // An XRC send's last packet: one byte, three of padding, and SRQ 0x40.
+    let last = packets(&file).into_iter().rev().find(|packet| packet[8] == 0xa3).unwrap();
+    // An XRC send's last packet: immediate data, one byte, three of padding, and SRQ 0x40.
     assert_eq!(
         (last.len(), last[9] >> 4 & 3, &last[20..24]),
-        (8 + 12 + 4 + 4 + 4 + 2, 3, &[0, 0, 0, 0x40][..])
+        (8 + 12 + 4 + 4 + 4 + 4 + 2, 3, &[0, 0, 0, 0x40][..])
     );
     assert_refused("xrc -d unix:none --pcap p", 2, "--pcap needs `-d model`");
     assert_refused("xrc -d model --pcap no/such/place", 1, "cannot write the capture");
@@ -243,7 +243,8 @@ fn tshark_reads_a_capture_of_every_kind_of_packet() {
         run.out.lines().map(|line| line.trim().to_owned()).collect::<std::collections::BTreeSet<_>>()
     };
     // Sends, writes, reads, atomics and acknowledgements of RC, then UC, UD and XRC.
-    let opcodes = [4, 5, 6, 7, 8, 10, 12, 13, 14, 15, 17, 18, 19, 20, 23, 36, 100, 160, 162, 164, 170, 177];
+    let opcodes =
+        [4, 5, 6, 7, 8, 10, 12, 13, 14, 15, 17, 18, 19, 20, 23, 36, 100, 160, 163, 164, 165, 170, 177];
     assert_eq!(read("p"), opcodes.map(|opcode| opcode.to_string()).into());
     assert_eq!(
         read("q"),

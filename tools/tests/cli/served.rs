@@ -105,9 +105,13 @@ fn a_recorded_trace_shows_its_fields() {
     served.stop();
     let (status, text) = served.run("trace show trace");
     assert_eq!(status, Some(0));
-    for expected in
-        ["QUERY_FW op_modifier=0", "-> status=0x00", " pages = 0x606\n", " minor = 0xb\n", " unnamed@0x10 = "]
-    {
+    for expected in [
+        "QUERY_FW op_modifier=0",
+        "-> status=0x00",
+        " pages = 0x606 (6168 KiB)\n",
+        " minor = 0xb\n",
+        " unnamed@0x10 = ",
+    ] {
         assert!(text.contains(expected), "{expected} in {text}");
     }
 }
