@@ -7,7 +7,7 @@ use crate::layout::command::{COMMANDS, Command, status};
 
 const SETTINGS: &str = "card=cx3pro|cx3|cx2, flr=on|off, cable=on|off, clock=real|virtual, timing=fast|real, \
     doorbells=mmio|memory, loopback=active|forced, activation=free|paired, manager=off|on, \
-    prefetch=doorbell|eager, iommu=intel|amd, port1=ib|eth|vpi, port2=ib|eth|vpi, seed=N";
+    prefetch=doorbell|eager, soft-reset=late|prompt, iommu=intel|amd, port1=ib|eth|vpi, port2=ib|eth|vpi, seed=N";
 const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, \
     interrupts=lost|delivered, semaphore=held|free, bus=dead|alive, reset=fails|works, msix=off, mappings=MOST, \
     map=NTH, unmap=ignored|obeyed";
@@ -48,6 +48,7 @@ pub struct Options {
     pub(crate) paired_activation: bool,
     pub(crate) manager: bool,
     pub(crate) eager_prefetch: bool,
+    pub(crate) prompt_reset: bool,
     pub(crate) amd_iommu: bool,
     pub(crate) ports: [PortKind; 2],
     pub(crate) seed: u64,
@@ -75,6 +76,7 @@ impl Options {
             ("activation", "free" | "paired") => self.paired_activation = value == "paired",
             ("manager", "off" | "on") => self.manager = value == "on",
             ("prefetch", "doorbell" | "eager") => self.eager_prefetch = value == "eager",
+            ("soft-reset", "late" | "prompt") => self.prompt_reset = value == "prompt",
             ("iommu", "intel" | "amd") => self.amd_iommu = value == "amd",
             ("port1" | "port2", "ib" | "eth" | "vpi") => {
                 self.ports[usize::from(key == "port2")] = match value {

@@ -1,5 +1,6 @@
 # A driver with other habits than Linux's or ours: iPXE's boots both cards, and sends on a port.
-model_options=manager=on needs_traces=yes time_limit=90
+# Debian's build does not wait for a late reset to begin, which is iPXE's issue 1751.
+model_options=manager=on,soft-reset=prompt needs_traces=yes time_limit=90
 ipxe_script='#!ipxe
 ifopen net0 || reboot
 sleep 2

@@ -103,13 +103,13 @@ fn a_recorded_trace_shows_its_fields() {
     let mut served = Served::start();
     query_fw(&mut served.client());
     served.stop();
-    let (status, text) = served.run("trace show trace");
+    let (status, text) = served.run("trace show --all trace");
     assert_eq!(status, Some(0));
     for expected in [
         "QUERY_FW op_modifier=0",
         "-> status=0x00",
         " pages = 0x606 (6168 KiB)\n",
-        " minor = 0xb\n",
+        " minor = 0xb (11)\n",
         " unnamed@0x10 = ",
     ] {
         assert!(text.contains(expected), "{expected} in {text}");
