@@ -64,19 +64,3 @@ impl Qpn {
     /// What a datagram for a multicast group is sent to.
     pub const MULTICAST: Self = Self(MASK_24);
 }
-
-/// A global identifier: a port's subnet prefix and GUID, or the name of a multicast group.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Gid(pub [u8; 16]);
-
-impl fmt::Display for Gid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        std::net::Ipv6Addr::from(self.0).fmt(f)
-    }
-}
-
-impl fmt::Debug for Gid {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Gid({self})")
-    }
-}

@@ -56,7 +56,7 @@
 //! | Object | Made by | Job |
 //! |---|---|---|
 //! | [`Device`] | [`Device::open`], [`OpenOptions`] | The running card |
-//! | [`Port`] | [`Device::port`] | Link state and LID |
+//! | [`Port`] | [`Device::port`] | Link state and addresses, on InfiniBand or Ethernet |
 //! | [`Region`] | [`Region::new`], in a [`ProtectionDomain`] | Memory, as [`Source`]s and [`Destination`]s |
 //! | [`CompletionQueue`] | [`Device::completion_queue`] | Gives a [`Completion`] for each request |
 //! | [`Srq`], [`OwnedSrq`] | [`XrcDomain`], or their `new` | Receive buffers: yours, or the queue's own |
@@ -82,6 +82,8 @@ mod sync;
 pub mod trace;
 
 mod error;
+
+mod addresses;
 mod ids;
 
 mod platform;
@@ -113,13 +115,15 @@ mod registrar;
 
 mod device;
 
+pub use addresses::{Gid, Mac, RoceAddress, RoceVersion};
+pub use agent::{Mad, ManagementClass};
 pub use cmd::{Capabilities, Features, FirmwareVersion};
 pub use cq::{Completion, CompletionQueue, CqConfig, DatagramSource, Notify, Operation};
 pub use device::{CqeSize, Device, Identity, OpenOptions, Reset, Usage};
-pub use eq::{Event, QpFault};
+pub use eq::{Event, EventStream, QpFault};
 pub use error::{BadCompletion, BoundsError, Error, PostError, Result, Syndrome, WorkError};
 pub use icm::Profile;
-pub use ids::{Gid, Qpn, Srqn};
+pub use ids::{Qpn, Srqn};
 pub use ledger::CqHandle;
 /// The card in software.
 #[cfg(feature = "model")]

@@ -7,8 +7,8 @@ use std::time::Duration;
 use crate::cq::{CompletionQueue, CqConfig};
 use crate::error::{Error, Result, Syndrome, WorkError};
 use crate::mr::{FastRegion, Piece, ProtectionDomain, RemoteAddress};
-use crate::port::{Port, UNICAST_LIDS};
-use crate::qp::{QpAttributes, QueuePair, RcQp, Receives, SendQueueConfig};
+use crate::port::{LinkLayer, Port, UNICAST_LIDS};
+use crate::qp::{GlobalRoute, QpAttributes, QueuePair, RcQp, Receives, SendQueueConfig};
 use crate::sync::lock;
 
 const DEPTH: u32 = 126;
@@ -53,7 +53,10 @@ impl Registrar {
         )?;
         // No packet is ever sent, so any LID will do while the port has none.
         let lid = Some(port.query()?.lid).filter(|lid| UNICAST_LIDS.contains(lid)).unwrap_or(1);
-        let attributes = QpAttributes::to(lid, qp.number()).port(port.number());
+        let mut attributes = QpAttributes::to(lid, qp.number()).port(port.number());
+        if port.link_layer() == LinkLayer::Ethernet {
+            attributes = attributes.global_route(GlobalRoute::to(port.gid(0)?));
+        }
         qp.connect(&attributes)?;
         let outcomes = HashMap::new();
         let state =

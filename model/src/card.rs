@@ -12,6 +12,7 @@ use crate::figures::{BAR0_SIZE, BAR2_SIZE};
 use crate::host::{HostFaults, iova_ranges};
 use crate::observer::{Observer, Tap};
 use crate::options::{Fault, Options};
+use crate::port::Port;
 use crate::rules::Violation;
 use crate::script::Script;
 
@@ -39,6 +40,10 @@ pub struct Census {
     pub lent_bytes: u64,
     /// Packets sent since the card was made, acknowledgements and loopback included.
     pub packets: u64,
+    /// Bytes that have left its ports since then, with their headers.
+    pub link_bytes: u64,
+    /// Multicast groups that the built-in manager has its ports in.
+    pub memberships: usize,
 }
 
 /// A modelled card. Clones are the same card, and its thread ends when the last one drops.
@@ -183,21 +188,27 @@ impl Card {
 
     /// Counts what the card holds and has done.
     pub fn census(&self) -> Census {
-        self.with(|device| {
-            let (objects, bus) = (&device.hca.objects, &device.hca.bus);
-            Census {
-                commands: device.commands.count,
-                qps: device.qps.len(),
-                srqs: objects.srqs.len(),
-                cqs: objects.cqs.len(),
-                eqs: objects.eqs.len(),
-                mpts: objects.mpts.len(),
-                dma_bytes: bus.mapped_bytes(),
-                dma_mappings: bus.mappings(),
-                lent_bytes: device.hca.icm.lent_bytes(),
-                packets: device.packets,
-            }
-        })
+        let fabric = self.engine.lock();
+        let device = &fabric.devices[self.index];
+        let joined = |port: &Port| {
+            fabric.administrator.as_ref().map_or(0, |administrator| administrator.memberships(port))
+        };
+
+        let (objects, bus) = (&device.hca.objects, &device.hca.bus);
+        Census {
+            commands: device.commands.count,
+            qps: device.qps.len(),
+            srqs: objects.srqs.len(),
+            cqs: objects.cqs.len(),
+            eqs: objects.eqs.len(),
+            mpts: objects.mpts.len(),
+            dma_bytes: bus.mapped_bytes(),
+            dma_mappings: bus.mappings(),
+            lent_bytes: device.hca.icm.lent_bytes(),
+            packets: device.packets,
+            link_bytes: device.link_bytes,
+            memberships: device.hca.node.ports.iter().map(joined).sum(),
+        }
     }
 
     /// Whether the card was made with `doorbells=memory`.

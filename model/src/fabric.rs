@@ -2,18 +2,26 @@
 
 use std::time::Duration;
 
+use crate::administrator::Administrator;
 use crate::device::Device;
+use crate::observer::Sent;
 use crate::options::{Fault, Options};
-use crate::packet::Packet;
+use crate::packet::{Body, Packet};
+use crate::port::MANAGER_LID;
 use crate::wire;
 
 pub(crate) struct Fabric {
     pub devices: Vec<Device>,
+    /// The built-in manager's.
+    pub administrator: Option<Administrator>,
 }
 
 impl Fabric {
     pub fn new(options: &Options, cards: usize) -> Fabric {
-        Fabric { devices: (0..cards).map(|index| Device::new(options, index)).collect() }
+        Fabric {
+            devices: (0..cards).map(|index| Device::new(options, index)).collect(),
+            administrator: options.manager.then(Administrator::default),
+        }
     }
 
     /// The card and the port at the other end of a port's cable.
@@ -27,6 +35,13 @@ impl Fabric {
 
     pub fn inject(&mut self, card: usize, fault: Fault) {
         self.devices[card].inject(fault);
+        if let (Fault::RestartManager, Some(administrator)) = (fault, &mut self.administrator) {
+            administrator.restart();
+            self.devices
+                .iter_mut()
+                .flat_map(|device| &mut device.hca.node.ports)
+                .for_each(|port| port.ask_to_reregister());
+        }
         if let Fault::Flap(number @ 1..=2) = fault {
             let (card, port) = self.far_end(card, usize::from(number) - 1);
             self.devices[card].inject(Fault::Flap(port as u8 + 1));
@@ -64,23 +79,37 @@ impl Fabric {
         let (device, route) = (&mut self.devices[card], &packet.route);
         let carried = device.carries(route);
         let port = &mut device.hca.node.ports[route.port];
-        if !carried || packet.payload.len() > port.mtu() {
+        if !carried || !port.fits(&packet) {
             port.discards += 1;
             return;
         }
         device.packets += 1;
-        device.hca.log.tap.iter().for_each(|tap| tap(route.port, &wire::encode(&packet)));
-        let stays = route.force_loopback || port.owns_lid(route.destination_lid);
+        device.hca.log.tap.iter().for_each(|tap| {
+            tap(Sent {
+                port: route.port as u8 + 1,
+                is_ethernet: route.frame.is_some(),
+                bytes: &wire::encode(&packet),
+            })
+        });
+        let is_raw = matches!(packet.body, Body::Raw);
+        let stays = route.force_loopback || !is_raw && port.is_destination(route);
         if !stays {
             port.sent.count(&packet);
+            device.link_bytes += packet.wire_bytes();
         }
         if device.loss > 0 && !route.management && device.hca.rng.u8(..100) < device.loss {
             return;
         }
-        if stays || route.is_multicast() {
+        if stays || route.is_multicast() && !is_raw {
             device.receive(&packet, true);
         }
-        if !stays {
+        if let Some(administrator) =
+            self.administrator.as_mut().filter(|_| route.destination_lid == MANAGER_LID)
+        {
+            let ports = self.devices.iter().flat_map(|device| &device.hca.node.ports);
+            let answer = administrator.answer(&packet, &ports.collect::<Vec<_>>());
+            answer.iter().for_each(|answer| self.devices[card].receive(answer, false));
+        } else if !stays {
             let (far_card, far_port) = self.far_end(card, route.port);
             packet.route.port = far_port;
             self.devices[far_card].receive(&packet, false);

@@ -31,6 +31,8 @@ mod observer;
 mod options;
 mod packet;
 
+mod ip;
+
 mod host;
 mod wire;
 
@@ -45,6 +47,8 @@ mod qp;
 mod firmware;
 
 mod device;
+
+mod administrator;
 
 mod fabric;
 
@@ -62,7 +66,7 @@ pub use bus::{DmaError, HostMemory};
 pub use card::{Card, Census};
 pub use hca::Segment;
 pub use host::HostFaults;
-pub use observer::{Event, Observer, Tap};
+pub use observer::{Event, Observer, Sent, Tap};
 pub use options::{Fault, OptionError, Options};
 pub use qp::SendWqe;
 pub use replay::{Replay, Verdict};

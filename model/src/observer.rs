@@ -70,8 +70,20 @@ pub enum Event<'a> {
 /// A function that hears of each [`Event`].
 pub type Observer = Box<dyn Fn(&Event<'_>) + Send + Sync>;
 
-/// A function that gets the index of the port that sends each packet, and the packet's bytes.
-pub type Tap = Box<dyn Fn(usize, &[u8]) + Send + Sync>;
+/// A packet that a card sends.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Sent<'a> {
+    /// The port, from 1.
+    pub port: u8,
+    /// Whether it is an Ethernet frame.
+    pub is_ethernet: bool,
+    /// From its first header to its last checksum.
+    pub bytes: &'a [u8],
+}
+
+/// A function that gets each packet.
+pub type Tap = Box<dyn Fn(Sent<'_>) + Send + Sync>;
 
 #[derive(Default)]
 pub(crate) struct Log {

@@ -7,8 +7,8 @@ use crate::layout::command::{COMMANDS, Command, status};
 
 const SETTINGS: &str = "card=cx3pro|cx3|cx2, flr=on|off, cable=on|off, clock=real|virtual, timing=fast|real, \
     doorbells=mmio|memory, loopback=active|forced, activation=free|paired, manager=off|on, \
-    prefetch=doorbell|eager, soft-reset=late|prompt, iommu=intel|amd, port1=ib|eth|vpi, port2=ib|eth|vpi, seed=N";
-const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, \
+    prefetch=doorbell|eager, soft-reset=late|prompt, iommu=intel|amd, link=ib|eth, port1=ib|eth|vpi, port2=ib|eth|vpi, seed=N";
+const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, restart=manager, \
     interrupts=lost|delivered, semaphore=held|free, bus=dead|alive, reset=fails|works, msix=off, mappings=MOST, \
     map=NTH, unmap=ignored|obeyed";
 
@@ -25,9 +25,8 @@ pub(crate) enum Generation {
 }
 
 /// What a port can speak.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PortKind {
-    #[default]
     InfiniBand,
     Ethernet,
     /// Either, as the driver chooses.
@@ -50,7 +49,9 @@ pub struct Options {
     pub(crate) eager_prefetch: bool,
     pub(crate) prompt_reset: bool,
     pub(crate) amd_iommu: bool,
-    pub(crate) ports: [PortKind; 2],
+    /// What a port that can speak either senses on its cable.
+    pub(crate) ethernet_link: bool,
+    pub(crate) ports: [Option<PortKind>; 2],
     pub(crate) seed: u64,
     pub(crate) faults: Vec<Fault>,
 }
@@ -59,6 +60,10 @@ impl Options {
     /// Whether time passes only in [`Card::sleep`](crate::Card::sleep).
     pub fn has_virtual_clock(&self) -> bool {
         self.virtual_clock
+    }
+
+    pub(crate) fn port_kind(&self, index: usize) -> PortKind {
+        self.ports[index].unwrap_or(if self.ethernet_link { PortKind::Vpi } else { PortKind::InfiniBand })
     }
 
     fn set(&mut self, item: &str) -> Result<(), OptionError> {
@@ -78,12 +83,13 @@ impl Options {
             ("prefetch", "doorbell" | "eager") => self.eager_prefetch = value == "eager",
             ("soft-reset", "late" | "prompt") => self.prompt_reset = value == "prompt",
             ("iommu", "intel" | "amd") => self.amd_iommu = value == "amd",
+            ("link", "ib" | "eth") => self.ethernet_link = value == "eth",
             ("port1" | "port2", "ib" | "eth" | "vpi") => {
-                self.ports[usize::from(key == "port2")] = match value {
+                self.ports[usize::from(key == "port2")] = Some(match value {
                     "ib" => PortKind::InfiniBand,
                     "eth" => PortKind::Ethernet,
                     _ => PortKind::Vpi,
-                };
+                });
             }
             ("seed", _) if let Some(seed) = number(value) => self.seed = seed,
             ("fail" | "hang", _) => self.faults.push(item.parse()?),
@@ -140,6 +146,8 @@ pub enum Fault {
     Flap(u8),
     /// Firmware fills its error buffer, and the card stops until it is reset.
     Fatal,
+    /// The built-in subnet manager restarts, and forgets who is in which group.
+    RestartManager,
     /// Whether interrupts are lost.
     InterruptsLost(bool),
     /// Whether someone else holds the flash semaphore.
@@ -181,6 +189,7 @@ impl FromStr for Fault {
             ("hang", spec) => nth_command(spec).map(|(opcode, nth)| Fault::Hang { opcode, nth }),
             ("loss", value) if let Some(percent @ 0..=100) = number(value) => Ok(Fault::Loss(percent)),
             ("flap", value) if let Some(port @ 1..=2) = number(value) => Ok(Fault::Flap(port)),
+            ("restart", "manager") => Ok(Fault::RestartManager),
             ("fatal", "now") => Ok(Fault::Fatal),
             ("interrupts", value @ ("lost" | "delivered")) => Ok(Fault::InterruptsLost(value == "lost")),
             ("semaphore", value @ ("held" | "free")) => Ok(Fault::SemaphoreHeld(value == "held")),

@@ -1,11 +1,80 @@
 //! What crosses a link. A packet keeps its headers as fields rather than as bytes.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use crate::layout::ethernet::cqe_ethernet;
 use crate::layout::mad::{grh, lrh};
 
 /// PSNs, QP numbers and queue indices have 24 bits.
 pub(crate) const MASK_24: u32 = 0xff_ffff;
 pub(crate) const PERMISSIVE_LID: u16 = 0xffff;
 pub(crate) const FIRST_MULTICAST_LID: u16 = 0xc000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Gid(pub u128);
+
+impl Gid {
+    pub fn read(bytes: &[u8]) -> Gid {
+        Gid(bytes.try_into().map_or(0, u128::from_be_bytes))
+    }
+
+    pub fn ipv4(self) -> Option<Ipv4Addr> {
+        Ipv6Addr::from(self.0).to_ipv4_mapped()
+    }
+}
+
+/// An Ethernet header, up to its type.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Frame {
+    pub destination: u64,
+    pub source: u64,
+    /// A priority and a VLAN.
+    pub tag: Option<u16>,
+    /// The source and the destination, for version 2 of RoCE.
+    pub udp_ports: Option<[u16; 2]>,
+}
+
+impl Frame {
+    pub const BROADCAST: u64 = (1 << 48) - 1;
+    pub const VLAN: u16 = 0xfff;
+    pub const ETHERTYPE_VLAN: u16 = 0x8100;
+    pub const ETHERTYPE_ROCE: u16 = 0x8915;
+    pub const CHECKSUM_BYTES: usize = 4;
+
+    /// Gives the rest too, which starts with the Ethertype.
+    pub fn parse(bytes: &[u8]) -> Option<(Frame, &[u8])> {
+        let number =
+            |at, len| Some(bytes.get(at..at + len)?.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte)));
+        let tag = if number(12, 2)? == u64::from(Frame::ETHERTYPE_VLAN) {
+            Some(number(14, 2)? as u16)
+        } else {
+            None
+        };
+        let frame = Frame { destination: number(0, 6)?, source: number(6, 6)?, tag, udp_ports: None };
+        Some((frame, &bytes[frame.header_bytes()..]))
+    }
+
+    fn header_bytes(&self) -> usize {
+        if self.tag.is_some() { 16 } else { 12 }
+    }
+
+    pub fn is_multicast(&self) -> bool {
+        self.destination >> 40 & 1 != 0
+    }
+
+    /// VLAN 0 only carries a priority.
+    pub fn vlan(&self) -> Option<u16> {
+        self.tag.map(|tag| tag & Frame::VLAN).filter(|&vlan| vlan != 0)
+    }
+
+    /// Notes the frame's source and tag in its completion.
+    pub fn describe(&self, cqe: &mut [u8]) {
+        const HAS_TAG: u8 = 1 << 5;
+        cqe_ethernet::FLAGS.set(cqe, self.tag.map_or(0, |_| HAS_TAG));
+        cqe_ethernet::TAG.set(cqe, self.tag.unwrap_or(0));
+        cqe_ethernet::SOURCE_MAC.set(cqe, self.source);
+    }
+}
 
 /// Where a packet goes: its route headers.
 #[derive(Clone, Debug, Default)]
@@ -18,12 +87,24 @@ pub(crate) struct Route {
     pub sl: u8,
     pub source_lid: u16,
     pub destination_lid: u16,
+    /// For version 2 of RoCE it is the IPv6 header, and stands for an IPv4 one too.
     pub grh: Option<Box<[u8; grh::SIZE]>>,
+    /// On Ethernet, in place of the LIDs.
+    pub frame: Option<Frame>,
 }
 
 impl Route {
     pub fn is_multicast(&self) -> bool {
-        (FIRST_MULTICAST_LID..PERMISSIVE_LID).contains(&self.destination_lid)
+        self.frame.map_or((FIRST_MULTICAST_LID..PERMISSIVE_LID).contains(&self.destination_lid), |frame| {
+            frame.is_multicast()
+        })
+    }
+
+    /// The GRH, if it stands for an IPv4 header.
+    pub fn ipv4(&self) -> Option<&[u8; grh::SIZE]> {
+        let is_mapped =
+            |header: &&[u8; grh::SIZE]| Gid::read(grh::SOURCE_GID.bytes(*header)).ipv4().is_some();
+        self.frame?.udp_ports.and(self.grh.as_deref()).filter(is_mapped)
     }
 }
 
@@ -42,8 +123,14 @@ pub(crate) struct Packet {
 impl Packet {
     /// Its length with the headers that every packet has, and the ICRC.
     pub fn wire_bytes(&self) -> u64 {
-        let grh = if self.route.grh.is_some() { grh::SIZE } else { 0 };
-        (lrh::SIZE + grh + 12 + self.payload.len().next_multiple_of(4) + 4) as u64
+        let Route { grh, frame, .. } = &self.route;
+        let link = frame.map_or(lrh::SIZE, |frame| frame.header_bytes() + Frame::CHECKSUM_BYTES);
+        let network = grh.as_ref().map_or(0, |_| grh::SIZE);
+        (link
+            + match self.body {
+                Body::Raw => self.payload.len(),
+                _ => network + 12 + self.payload.len().next_multiple_of(4) + 4,
+            }) as u64
     }
 }
 
@@ -57,6 +144,8 @@ pub(crate) enum Body {
         source_qpn: u32,
         trailer: Trailer,
     },
+    /// An Ethernet frame that is not RoCE. The payload starts with its Ethertype.
+    Raw,
 }
 
 #[derive(Clone, Copy, Debug)]

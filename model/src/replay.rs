@@ -79,9 +79,9 @@ impl Replay {
                 port.state = if is_up { port.state.max(State::Init) } else { State::Down };
                 self.hca.options.ports[index] =
                     match [query_port::INFINIBAND, query_port::ETHERNET].map(|bit| bit.is_set(&reply)) {
-                        [true, true] => PortKind::Vpi,
-                        [true, false] => PortKind::InfiniBand,
-                        [false, _] => PortKind::Ethernet,
+                        [true, true] => Some(PortKind::Vpi),
+                        [true, false] => Some(PortKind::InfiniBand),
+                        [false, _] => Some(PortKind::Ethernet),
                     };
             }
             Some(Op::MadIfc) if smp::ATTRIBUTE.get(&reply) == PORT_INFO && smp::METHOD.get(input) == GET => {

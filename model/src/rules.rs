@@ -62,6 +62,8 @@ rules! {
     RECEIVE_COUNT "receive-count" INTERNAL_ERROR "work-queues";
     SRQ_LINK "srq-link" INTERNAL_ERROR "work-queues";
     XRC_DOMAIN "xrc-domain" BAD_PARAMETER "xrc";
+    PORT_TYPE "port-type" BAD_PARAMETER "ethernet";
+    PORT_TABLE "port-table" BAD_PARAMETER "ethernet";
     NOT_MODELLED "not-modelled" BAD_PARAMETER "commands";
 }
 

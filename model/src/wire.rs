@@ -1,11 +1,12 @@
-//! A packet as the bytes that would cross a link (InfiniBand, volume 1, chapters 7 and 9).
+//! A packet as the bytes that would cross a link (InfiniBand, volume 1, chapters 7 and 9, annexes 16 and 17).
 
 use crc::{Algorithm, CRC_32_ISO_HDLC, Crc};
 
+use crate::ip;
 use crate::layout::mad::{bth, grh, lrh};
 use crate::layout::queue::syndrome;
 use crate::layout::wqe::service;
-use crate::packet::{Atomic, Body, Operation, Packet, Remote, Request, Response, Trailer};
+use crate::packet::{Atomic, Body, Frame, Operation, Packet, Remote, Request, Response, Route, Trailer};
 
 const ICRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
 const VCRC: Crc<u16> = Crc::<u16>::new(&Algorithm {
@@ -130,6 +131,7 @@ fn transport(packet: &Packet) -> Vec<u8> {
             push_trailer(trailer, &mut bytes);
             SEND + place(true, true, trailer)
         }
+        Body::Raw => return payload,
     };
     // The wire numbers XRC 5, and the other services as a context does.
     let service = if packet.service == service::XRC { 5 } else { packet.service };
@@ -167,9 +169,51 @@ fn invariant_crc(mut local: [u8; lrh::SIZE], global: Option<[u8; grh::SIZE]>, tr
     digest.finalize().to_le_bytes()
 }
 
-/// From the local route header to the variant checksum.
+/// A whole frame. `rest` starts with the Ethertype.
+pub(crate) fn ethernet(frame: &Frame, rest: &[u8]) -> Vec<u8> {
+    const SHORTEST: usize = 60;
+    let mut bytes = [frame.destination, frame.source].map(|mac| mac.to_be_bytes()[2..].to_vec()).concat();
+    bytes.extend(frame.tag.iter().flat_map(|&tag| [Frame::ETHERTYPE_VLAN, tag]).flat_map(u16::to_be_bytes));
+    bytes.extend(rest);
+    bytes.resize(bytes.len().max(SHORTEST), 0);
+    bytes.extend(ICRC.checksum(&bytes).to_le_bytes());
+    bytes
+}
+
+/// From the Ethertype to the invariant checksum.
+fn roce(route: &Route, mut global: [u8; grh::SIZE], transport: &[u8]) -> Vec<u8> {
+    let ports = route.frame.and_then(|frame| frame.udp_ports);
+    let length = (ports.map_or(0, |_| ip::UDP_BYTES) + transport.len() + ICRC_BYTES) as u16;
+    grh::LENGTH.set(&mut global, length);
+    let udp: Vec<_> =
+        ports.iter().flat_map(|&[from, to]| [from, to, length, 0]).flat_map(u16::to_be_bytes).collect();
+    // With the bits that the checksum takes as ones.
+    let (ethertype, network, variant): (_, _, &[u8]) = match route.ipv4().and(ip::as_ipv4(&global)) {
+        Some(header) => {
+            (ip::ETHERTYPE_IPV4, header.to_vec(), &[0, 0xff, 0, 0, 0, 0, 0, 0, 0xff, 0, 0xff, 0xff])
+        }
+        None => (
+            ports.map_or(Frame::ETHERTYPE_ROCE, |_| ip::ETHERTYPE_IPV6),
+            global.to_vec(),
+            &[0xf, 0xff, 0xff, 0xff, 0, 0, 0, 0xff],
+        ),
+    };
+    let mut parts = [vec![0xff; lrh::SIZE], network.clone(), udp.clone(), transport.to_vec()];
+    parts[1].iter_mut().zip(variant).for_each(|(byte, ones)| *byte |= ones);
+    parts[2].iter_mut().skip(6).for_each(|byte| *byte = 0xff);
+    bth::VARIANT.set(&mut parts[3], u8::MAX);
+    [&ethertype.to_be_bytes()[..], &network, &udp, transport, &ICRC.checksum(&parts.concat()).to_le_bytes()]
+        .concat()
+}
+
+/// From the first header to the last checksum.
 pub(crate) fn encode(packet: &Packet) -> Vec<u8> {
     let (route, transport) = (&packet.route, transport(packet));
+    match (route.frame, route.grh.as_deref()) {
+        (Some(frame), Some(&global)) => return ethernet(&frame, &roce(route, global, &transport)),
+        (Some(frame), None) => return ethernet(&frame, &transport),
+        (None, _) => {}
+    }
     let mut global = route.grh.as_deref().copied();
     global.iter_mut().for_each(|header| grh::LENGTH.set(header, (transport.len() + ICRC_BYTES) as u64));
     let mut local = [0; lrh::SIZE];

@@ -2,25 +2,32 @@
 //!
 //! By default the firmware keeps them, and answers a subnet manager by itself. Once software has taken them,
 //! every management packet comes here, goes to the firmware's agents through MAD_IFC, and is answered from here.
+//! What those do not know goes to the owner of its class.
 
-mod mad;
+mod answer;
+mod class;
 mod special_qp;
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use answer::Packet;
+use class::Inbox;
+pub use class::{Mad, ManagementClass};
 use special_qp::{Kind, SpecialQp};
 
 use crate::cmd::Command;
 use crate::cmd::opcode::{CONF_SPECIAL_QP, MAD_DEMUX};
-use crate::cq::{CompletionQueue, CqConfig, Notify};
+use crate::cq::{Completion, CompletionQueue, CqConfig, Notify};
 use crate::error::{Error, Result};
 use crate::hca::Hca;
 use crate::mr::ProtectionDomain;
 use crate::platform::is_readable_within;
 use crate::stage::Stage;
+use crate::sync::lock;
 
 /// How long the thread may take to notice that it should stop.
 const NAP: Duration = Duration::from_millis(50);
@@ -41,8 +48,37 @@ pub(crate) fn take_special_qps(hca: &Hca) -> Result<()> {
     Ok(())
 }
 
+struct State {
+    qps: Vec<SpecialQp>,
+    /// By port and class.
+    inboxes: HashMap<(u8, u8), Inbox>,
+}
+
+impl State {
+    fn qp(&mut self, port: u8, class: u8) -> Result<&mut SpecialQp> {
+        let found = self.qps.iter_mut().find(|qp| qp.port() == port && qp.serves(class));
+        found.ok_or_else(|| Error::Port {
+            port,
+            problem: "is Ethernet, where the driver has no management".into(),
+        })
+    }
+
+    fn complete(&mut self, completion: &Completion) -> Result<()> {
+        let Some(qp) = self.qps.iter_mut().find(|qp| qp.number() == completion.qpn()) else { return Ok(()) };
+        let Some(mad) = qp.complete(completion)? else { return Ok(()) };
+        let packet: Packet = zerocopy::transmute!(mad.bytes);
+        let is_users = qp.serves(packet.class) && !packet.is_for_firmware() && !packet.is_own_trap(&mad);
+        match self.inboxes.get_mut(&(qp.port(), packet.class)).filter(|_| is_users) {
+            Some(inbox) => inbox.push(mad),
+            None => qp.answer(&mad)?,
+        }
+        Ok(())
+    }
+}
+
 /// The thread that answers, until this is dropped.
 pub(crate) struct Agent {
+    state: Arc<Mutex<State>>,
     stopping: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
@@ -53,35 +89,38 @@ impl Agent {
         let pd = ProtectionDomain::new(hca)?;
         let mut cq = CompletionQueue::new(hca, CqConfig::new(4 * special_qp::CQ_ROOM))?;
         let kinds = ports.iter().flat_map(|&port| [(port, Kind::Subnet), (port, Kind::General)]);
-        let mut qps =
+        let qps =
             kinds.map(|(port, kind)| SpecialQp::new(&pd, &cq, port, kind)).collect::<Result<Vec<_>>>()?;
 
         let stopping = Arc::new(AtomicBool::new(false));
-        let stop = stopping.clone();
+        let state = Arc::new(Mutex::new(State { qps, inboxes: HashMap::new() }));
+        let (stop, shared) = (stopping.clone(), state.clone());
         let work = move || {
             while !stop.load(SeqCst) {
-                if let Err(error) = serve(&mut cq, &mut qps) {
+                if let Err(error) = serve(&mut cq, &shared) {
                     log::warn!("a management packet went unanswered: {error}");
                     std::thread::sleep(NAP);
                 }
             }
         };
         let thread = std::thread::Builder::new().name("mlx4-agent".into()).spawn(work);
-        Ok(Self { stopping, thread: Some(thread.map_err(Error::io("starting the management thread"))?) })
+        Ok(Self {
+            state,
+            stopping,
+            thread: Some(thread.map_err(Error::io("starting the management thread"))?),
+        })
     }
 }
 
 /// Answers what has come, up to one CQ's worth, and then sleeps until there is more.
-fn serve(cq: &mut CompletionQueue, qps: &mut [SpecialQp]) -> Result<()> {
+fn serve(cq: &mut CompletionQueue, state: &Mutex<State>) -> Result<()> {
     cq.arm(Notify::Any)?;
     for _ in 0..cq.capacity() {
         let Some(completion) = cq.poll()? else {
             is_readable_within(cq.descriptor()?, NAP);
             break;
         };
-        qps.iter_mut()
-            .filter(|qp| qp.number() == completion.qpn())
-            .try_for_each(|qp| qp.complete(&completion))?;
+        lock(state).complete(&completion)?;
     }
     Ok(())
 }

@@ -1,11 +1,14 @@
 //! QP0 or QP1 of one port, with its buffers. Software builds the headers of all that they send.
 
+use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32};
-use zerocopy::{FromZeros, IntoBytes};
 
-use super::mad::{Mad, PERMISSIVE_LID};
-use crate::cq::{Completion, CompletionQueue, DatagramSource, Operation};
-use crate::error::{Error, PostError, Result};
+use super::Mad;
+use super::answer::{PERMISSIVE_LID, Packet, is_subnet_class};
+use crate::cmd::Features;
+use crate::cq::{Completion, CompletionQueue, Operation};
+use crate::eq::Event;
+use crate::error::{Error, PostError, Result, check_range};
 use crate::icm::Numbers;
 use crate::ids::{MASK_24, Qpn};
 use crate::mr::{ProtectionDomain, Region};
@@ -37,7 +40,7 @@ layout! {
 
 const DEPTH: u32 = 64;
 pub(super) const CQ_ROOM: u32 = 2 * DEPTH;
-const BUFFER: usize = Grh::BYTES + size_of::<Mad>();
+const BUFFER: usize = Grh::BYTES + size_of::<Packet>();
 const GENERAL_QKEY: u32 = 0x8001_0000;
 const NEXT_IS_TRANSPORT: u8 = 2;
 const DATAGRAM_SEND: u8 = 0x64;
@@ -51,6 +54,12 @@ const FROM_PERMISSIVE_LID: u32 = 1 << 16;
 pub(super) enum Kind {
     Subnet = 0,
     General = 1,
+}
+
+impl Kind {
+    pub(super) fn of_class(class: u8) -> Self {
+        if is_subnet_class(class) { Self::Subnet } else { Self::General }
+    }
 }
 
 pub(super) struct SpecialQp {
@@ -88,6 +97,14 @@ impl SpecialQp {
         self.queues.control.qpn()
     }
 
+    pub(super) fn port(&self) -> u8 {
+        self.port.number()
+    }
+
+    pub(super) fn serves(&self, class: u8) -> bool {
+        self.kind == Kind::of_class(class)
+    }
+
     fn qkey(&self) -> u32 {
         if self.kind == Kind::General { GENERAL_QKEY } else { 0 }
     }
@@ -96,33 +113,46 @@ impl SpecialQp {
         Ok(self.queues.post_receive(slot, &[self.buffers.destination(slot as usize * BUFFER, BUFFER)?])?)
     }
 
-    pub(super) fn complete(&mut self, completion: &Completion) -> Result<()> {
+    /// Gives the datagram that has come, if one has.
+    pub(super) fn complete(&mut self, completion: &Completion) -> Result<Option<Mad>> {
         if completion.operation() == Operation::Send {
             self.completed = self.completed.wrapping_add(1);
-            return Ok(completion.status()?);
+            return Ok(completion.status().map(|()| None)?);
         }
         completion.status()?;
-        let mut mad = Mad::new_zeroed();
-        self.buffers.read(completion.token() as usize * BUFFER + Grh::BYTES, mad.as_mut_bytes())?;
+        let mut bytes = [0; _];
+        self.buffers.read(completion.token() as usize * BUFFER + Grh::BYTES, &mut bytes)?;
         self.post_receive(completion.token())?;
-        let Some(source) = completion.source().filter(|_| completion.byte_count() as usize == BUFFER) else {
-            return Ok(());
-        };
+        Ok(completion.source().filter(|_| completion.byte_count() as usize == BUFFER).map(|source| Mad {
+            bytes,
+            lid: source.lid,
+            qpn: source.qpn,
+            service_level: source.service_level,
+            pkey_index: source.pkey_index,
+        }))
+    }
 
-        if mad.is_own_trap(&source) {
+    /// Does what a datagram asks of a port that has no owner for its class.
+    pub(super) fn answer(&mut self, mad: &Mad) -> Result<()> {
+        let (packet, hca): (Packet, _) = (zerocopy::transmute!(mad.bytes), &self.buffers.object.hca);
+        if packet.is_own_trap(mad) {
             let lid = self.port.query()?.manager_lid;
-            let manager = DatagramSource { lid, qpn: Qpn::from_word(self.kind as u32), ..source };
-            return if lid == 0 { Ok(()) } else { self.send(&mad, &manager) };
+            return if lid == 0 { Ok(()) } else { self.send(&Mad::to(lid, mad.bytes)) };
         }
-        match mad.answer(&self.buffers.object.hca.firmware, self.port.number(), self.kind as u32, &source) {
-            Ok(Some(reply)) => self.send(&reply, &source),
+        let reply = packet.answer(&hca.firmware, self.port(), self.kind as u32, mad);
+        if packet.is_change() && !hca.caps.features.contains(Features::PORT_MANAGEMENT_EVENTS) {
+            hca.events.announce(Event::PortChanged(self.port()));
+        }
+        match reply {
+            Ok(Some(reply)) => self.send(&mad.reply(zerocopy::transmute!(reply))),
             // The firmware refuses a packet with a wrong key, which must go unanswered.
             Ok(None) | Err(Error::Command { .. }) => Ok(()),
             Err(error) => Err(error),
         }
     }
 
-    fn send(&mut self, mad: &Mad, to: &DatagramSource) -> Result<()> {
+    pub(super) fn send(&mut self, to: &Mad) -> Result<()> {
+        check_range("a service level", to.service_level, 0..=15)?;
         if self.sent.wrapping_sub(self.completed) == DEPTH {
             return Err(PostError::QueueFull.into());
         }
@@ -132,7 +162,7 @@ impl SpecialQp {
             virtual_lane: if is_subnet { SUBNET_LANE << 4 } else { 0 },
             level_and_next_header: to.service_level << 4 | NEXT_IS_TRANSPORT,
             destination_lid: to.lid.into(),
-            dwords: (((size_of::<Headers>() + size_of::<Mad>()) / 4 + 1) as u16).into(),
+            dwords: (((size_of::<Headers>() + to.bytes.len()) / 4 + 1) as u16).into(),
             source_lid: if is_permissive { PERMISSIVE_LID } else { 0 }.into(),
             opcode: DATAGRAM_SEND,
             pkey: self.port.pkey(if is_subnet { 0 } else { to.pkey_index })?.into(),
@@ -147,8 +177,8 @@ impl SpecialQp {
             | u32::from(to.service_level) << 8;
 
         let offset = (DEPTH + self.sent % DEPTH) as usize * BUFFER;
-        self.buffers.write(offset, mad.as_bytes())?;
-        let payload = [self.buffers.source(offset, size_of::<Mad>())?];
+        self.buffers.write(offset, &to.bytes)?;
+        let payload = [self.buffers.source(offset, to.bytes.len())?];
         let transport =
             Transport::Management { flags, lid: to.lid, headers: zerocopy::transmute_ref!(&headers) };
         self.queues.post(&SendRequest::gather(0, &payload), &transport)?;

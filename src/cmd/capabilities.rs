@@ -131,6 +131,8 @@ bitflags::bitflags! {
         const COUNTERS = 1 << 48;
         /// Receive-side scaling of IP fragments.
         const RSS_IP_FRAGMENTS = 1 << 52;
+        /// A port can tell what its cable speaks.
+        const PORT_SENSING = 1 << 55;
         /// An event for each change that a subnet manager makes.
         const PORT_MANAGEMENT_EVENTS = 1 << 59;
         /// Event queue entries of 64 bytes.

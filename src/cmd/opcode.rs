@@ -39,6 +39,8 @@ opcodes! {
     0x031 NOP,
     // Ports.
     0x043 QUERY_PORT,
+    0x04d SENSE_PORT,
+    0x03a CONFIG_DEV,
     0x00c SET_PORT,
     0x009 INIT_PORT,
     0x00a CLOSE_PORT,

@@ -37,11 +37,11 @@ pub enum Operation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DatagramSource {
-    /// The sender's LID.
+    /// The sender's LID. On Ethernet it means nothing, and the [`Grh`](crate::Grh) names the sender.
     pub lid: u16,
     /// The sender's QP.
     pub qpn: Qpn,
-    /// The packet's service level.
+    /// The packet's service level. On Ethernet, its upper three bits are the priority.
     pub service_level: u8,
     /// The place of its P_Key in the port's table. Only QP1 takes more than one.
     pub pkey_index: u8,

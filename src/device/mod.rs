@@ -15,10 +15,10 @@ pub use console::{Call, Console, Reply};
 pub use options::{CqeSize, OpenOptions};
 pub use reset::Reset;
 
-use crate::agent::Agent;
+use crate::agent::{Agent, ManagementClass};
 use crate::cmd::{Capabilities, FirmwareVersion};
 use crate::cq::{CompletionQueue, CqConfig};
-use crate::eq::Event;
+use crate::eq::{Event, EventStream};
 use crate::error::{Error, Result};
 use crate::hca::Hca;
 use crate::icm::Kind;
@@ -74,7 +74,7 @@ pub struct Usage {
 /// Every handle made from it keeps the card running, so they can be dropped in any order. The last one
 /// shuts the card down. [`Device::close`] does the same, and reports how it went.
 pub struct Device {
-    agent: Option<Agent>,
+    agent: Option<Arc<Agent>>,
     hca: Arc<Hca>,
     identity: Identity,
     stages: Vec<(Stage, Duration)>,
@@ -163,6 +163,26 @@ impl Device {
     /// A descriptor for `poll` or an event loop, readable while [`Device::next_event`] has something. Do not read it.
     pub fn event_descriptor(&self) -> BorrowedFd<'_> {
         self.hca.events.descriptor()
+    }
+
+    /// Another copy of all events from now on, for a part of the program that must not take those of
+    /// [`Device::next_event`].
+    ///
+    /// # Errors
+    /// If the process has no descriptor left.
+    pub fn event_stream(&self) -> Result<EventStream> {
+        self.hca.events.stream()
+    }
+
+    /// Takes one class of management datagrams on an InfiniBand port.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] unless the device was opened with [`OpenOptions::management`], and [`Error::Port`] if the
+    /// port is not InfiniBand or the class has an owner.
+    pub fn management_class(&self, port: u8, class: u8) -> Result<ManagementClass> {
+        let unmanaged =
+            || Error::Invalid("the firmware has QP0 and QP1; open the device with management".into());
+        ManagementClass::new(self.agent.as_ref().ok_or_else(unmanaged)?, self.port(port)?.number(), class)
     }
 
     /// How many MSI-X vectors its CQs are spread over.

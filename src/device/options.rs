@@ -1,12 +1,14 @@
 //! The choices that are made when a device is opened.
 
+use std::collections::BTreeMap;
+
 use super::console::Reached;
-use super::ports::PortOptions;
 use super::{Console, Device, Reset, bring_up};
 use crate::cmd::Inspector;
 use crate::error::{Error, Result};
 use crate::icm::Profile;
 use crate::platform::Locator;
+use crate::port::LinkLayer;
 use crate::stage::Stage;
 use crate::trace::{Event, Tracer};
 
@@ -29,7 +31,9 @@ pub struct OpenOptions {
     pub(super) interrupts: bool,
     pub(super) completion_vectors: u8,
     pub(super) blueflame: bool,
-    pub(super) ports: PortOptions,
+    pub(super) management: bool,
+    pub(super) link_layers: BTreeMap<u8, LinkLayer>,
+    pub(super) ethernet_mtu: u16,
     pub(super) tracer: Tracer,
     pub(super) inspector: Option<Inspector>,
 }
@@ -43,7 +47,9 @@ impl Default for OpenOptions {
             interrupts: true,
             completion_vectors: 3,
             blueflame: false,
-            ports: PortOptions::default(),
+            management: false,
+            link_layers: BTreeMap::new(),
+            ethernet_mtu: 1500,
             tracer: Tracer::default(),
             inspector: None,
         }
@@ -73,16 +79,29 @@ impl OpenOptions {
         /// as many QPs as the card has registers (7168). The default is no: it needs root, and a kernel that
         /// lets sysfs map a BAR of a function on vfio-pci.
         blueflame: bool,
+        /// Sets whether to take QP0 and QP1 from the firmware, which [`Device::management_class`] needs. A thread
+        /// then answers subnet managers and performance queries. The default is no.
+        management: bool,
+        /// Sets the MTU of Ethernet ports, as `ip link` counts it. The default is 1500, which carries RoCE
+        /// packets of 1024 bytes; those of 4096 need 4200.
+        ethernet_mtu: u16,
         /// Lets `inspector` take snapshots of the card.
         inspector: Inspector,
     }
 
-    /// Boots the card as Linux would, for one that does not run otherwise: with [`Profile::linux`], and with QP0
-    /// and QP1 taken from the firmware. A thread then answers subnet managers until the [`Device`] is dropped.
+    /// Sets what a port speaks. One that could do either otherwise goes by its cable, or by the firmware's
+    /// preference. It has no effect on a port that the card lacks.
     #[must_use]
-    pub fn like_linux(mut self) -> Self {
-        self.ports.take_special_qps = true;
-        self.profile(Profile::linux())
+    pub fn link_layer(mut self, port: u8, layer: LinkLayer) -> Self {
+        self.link_layers.insert(port, layer);
+        self
+    }
+
+    /// Boots the card as Linux would, for one that does not run otherwise: with [`Profile::linux`], and
+    /// with [`management`](OpenOptions::management).
+    #[must_use]
+    pub fn like_linux(self) -> Self {
+        self.management(true).profile(Profile::linux())
     }
 
     /// Has `observer` told of every reset, configuration access and firmware command. It runs while the

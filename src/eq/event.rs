@@ -76,7 +76,7 @@ pub enum Event {
     PortActive(u8),
     /// This port lost its link.
     PortDown(u8),
-    /// A manager changed this port's LID, P_Keys or GIDs. Query it again.
+    /// A manager changed this port's LID, P_Keys or GIDs, or has restarted. Query it again, and renew its joins.
     PortChanged(u8),
     /// The QP got its first packet while it was only ready to receive.
     Established(Qpn),

@@ -12,7 +12,7 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK};
 use super::dispatch::Recipients;
 use super::event::event_mask;
 use super::queue::{Builder, EventQueue};
-use super::{Event, Signal};
+use super::{Event, EventStream, Signal};
 use crate::cmd::opcode::{MAP_EQ, NOP};
 use crate::cmd::{Capabilities, Command, ErrorBuffer, Firmware};
 use crate::error::{Error, Result, check_range};
@@ -43,7 +43,8 @@ struct Shared {
 pub(crate) struct Events {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
-    backlog_signal: Arc<Signal>,
+    /// The device's own.
+    stream: EventStream,
     first_eqn: u32,
 }
 
@@ -102,15 +103,16 @@ impl Events {
         firmware.on_shutdown(Stage::EventQueues, map(UNMAP));
         queues[ASYNC].arm();
 
-        let backlog_signal = Arc::new(Signal::new()?);
-        let state = Mutex::new((Recipients::new(backlog_signal.clone()), queues));
+        let stream = EventStream::new()?;
+        let state =
+            Mutex::new((Recipients { readers: vec![stream.feed()], ..Recipients::default() }, queues));
         let shared = Arc::new(Shared { state, vectors, stopping: AtomicBool::new(false) });
         shared.test(firmware, wanted.enabled)?;
         let thread = shared
             .clone()
             .spawn(firmware.error_buffer())
             .map_err(Error::io("starting the interrupt thread"))?;
-        Ok(Self { shared, thread: Some(thread), backlog_signal, first_eqn })
+        Ok(Self { shared, thread: Some(thread), stream, first_eqn })
     }
 
     pub(crate) fn completion_vectors(&self) -> u8 {
@@ -129,18 +131,22 @@ impl Events {
     }
 
     pub(crate) fn next(&self) -> Option<Event> {
-        self.shared.drained(|recipients| {
-            let event = recipients.backlog.pop_front();
-            if recipients.backlog.is_empty() {
-                self.backlog_signal.clear();
-            }
-            event
-        })
+        self.shared.drained(|_| self.stream.next_event())
+    }
+
+    pub(crate) fn stream(&self) -> Result<EventStream> {
+        EventStream::new()
+            .inspect(|stream| self.shared.drained(|recipients| recipients.readers.push(stream.feed())))
+    }
+
+    /// Tells of something that the card has no event for.
+    pub(crate) fn announce(&self, event: Event) {
+        self.shared.drained(|recipients| recipients.announce(event));
     }
 
     /// Readable while [`Events::next`] has something.
     pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.backlog_signal.as_fd()
+        self.stream.as_fd()
     }
 
     /// Draining first keeps an event of the number's last owner from being counted.

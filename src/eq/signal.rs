@@ -14,7 +14,7 @@ pub(crate) struct Signal {
 }
 
 impl Signal {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let descriptor = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
         Ok(Self {
             descriptor: descriptor.map_err(Error::io("creating an eventfd"))?,

@@ -1,13 +1,15 @@
 //! The running adapter, which every handle keeps alive, and the life of an object that it owns.
 
 mod blueflame;
+mod ethernet;
 mod multicast;
 mod object;
 mod uar;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use blueflame::BlueFlame;
+pub(crate) use ethernet::{EthernetPort, Tables};
 pub(crate) use multicast::Multicast;
 pub(crate) use object::{Object, Parent};
 pub(crate) use uar::{Uar, Uars};
@@ -57,6 +59,7 @@ pub(crate) struct Hca {
     pub(crate) multicast: Multicast,
     /// The same for every CQ.
     pub(crate) cqe_bytes: usize,
+    ethernet: [OnceLock<EthernetPort>; 2],
 }
 
 impl Hca {
@@ -69,7 +72,16 @@ impl Hca {
         cqe_bytes: usize,
     ) -> Self {
         let (pools, multicast) = (Pools::new(&icm, &caps), Multicast::new(icm.layout.multicast));
-        Self { events, firmware, icm, caps, pools, uars, multicast, cqe_bytes }
+        Self { events, firmware, icm, caps, pools, uars, multicast, cqe_bytes, ethernet: Default::default() }
+    }
+
+    /// `None` unless the port runs RoCE. Its number must have been checked.
+    pub(crate) fn ethernet(&self, port: u8) -> Option<&EthernetPort> {
+        self.ethernet[usize::from(port - 1)].get()
+    }
+
+    pub(crate) fn set_ethernet(&self, port: u8, state: EthernetPort) {
+        self.ethernet[usize::from(port - 1)].get_or_init(|| state);
     }
 
     /// A number from `pool`, with context memory behind it.

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use super::setup::QueryPort;
 use super::smp::{Attribute, PortAttribute};
-use super::{Port, PortInfo, PortState, UNICAST_LIDS};
+use super::{LinkLayer, Port, PortInfo, PortState, UNICAST_LIDS};
 use crate::error::{Result, check_range};
 
 /// Constant polling of one port has been seen to starve the other of throughput.
@@ -18,15 +17,11 @@ impl Port {
     /// Waits until the port has reached `state`, or a later one.
     ///
     /// # Errors
-    /// [`Error::Port`](crate::Error::Port), with the likely cause, if `timeout` passes first or the port
-    /// can only do Ethernet.
+    /// [`Error::Port`](crate::Error::Port), with the likely cause, if `timeout` passes first.
     pub fn wait_for(&self, state: PortState, timeout: Duration) -> Result<PortInfo> {
-        self.require_infiniband()?;
         // Some firmware raises no event for INIT, so this polls.
         let mut reached = PortState::Down;
-        if self.repeat(timeout, || {
-            self.attribute().inspect(|port| reached = port.state()).map(|port| port.state() >= state)
-        })? {
+        if self.repeat(timeout, || self.state().inspect(|&now| reached = now).map(|now| now >= state))? {
             return self.query();
         }
         Err(self.problem(match reached {
@@ -45,9 +40,12 @@ impl Port {
     ///
     /// # Errors
     /// [`Error::Port`](crate::Error::Port) if a manager has configured the port, if it is not ACTIVE within
-    /// `timeout`, or if it can only do Ethernet.
+    /// `timeout`, or if it speaks Ethernet.
     pub fn activate(&self, lid: u16, timeout: Duration) -> Result<PortInfo> {
         check_range("a LID", lid, UNICAST_LIDS)?;
+        if self.query()?.link_layer != LinkLayer::InfiniBand {
+            return Err(self.cannot(LinkLayer::InfiniBand));
+        }
         let start = self.hca.firmware.platform.now();
         self.wait_for(PortState::Init, timeout)?;
         let left = timeout.saturating_sub(self.hca.firmware.platform.now().saturating_sub(start));
@@ -113,14 +111,10 @@ impl Port {
         PortAttribute::get(&self.hca.firmware, self.number, self.number)
     }
 
-    fn require_infiniband(&self) -> Result<()> {
-        let can = |port| QueryPort::query(&self.hca.firmware, port).map(|reply| reply.can_infiniband());
-        if can(self.number)? {
-            return Ok(());
+    fn state(&self) -> Result<PortState> {
+        match self.link_layer() {
+            LinkLayer::InfiniBand => self.attribute().map(|port| port.state()),
+            LinkLayer::Ethernet => self.query().map(|port| port.state),
         }
-        let other = (1..=self.hca.caps.ports).find(|&port| can(port).unwrap_or(false));
-        let advice =
-            other.map_or("this card has no InfiniBand port".into(), |port| format!("use port {port}"));
-        Err(self.problem(format!("can only do Ethernet; {advice}")))
     }
 }

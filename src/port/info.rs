@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::Port;
 use super::setup::QueryPort;
 use super::smp::{Attribute, Guids, NodeInfo, PKeys, PortAttribute};
+use super::{Port, ethernet};
+use crate::addresses::{Gid, Mac};
 use crate::error::{Error, Result, check_range};
-use crate::ids::Gid;
 
 /// The most payload in one packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -93,9 +93,9 @@ pub enum PhysicalState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LinkLayer {
-    /// InfiniBand, which the driver chooses wherever the port can.
+    /// InfiniBand.
     InfiniBand,
-    /// Ethernet, on which the driver carries no traffic.
+    /// Ethernet, with RoCE.
     Ethernet,
 }
 
@@ -119,6 +119,10 @@ pub struct PortInfo {
     pub lmc: u8,
     /// The address of its subnet manager, or 0.
     pub manager_lid: u16,
+    /// The service level for packets to its subnet manager.
+    pub manager_service_level: u8,
+    /// Its MAC, if it speaks Ethernet.
+    pub mac: Option<Mac>,
     /// Its GUID.
     pub guid: u64,
     /// The upper half of its GID.
@@ -161,6 +165,20 @@ impl PortAttribute {
     }
 }
 
+impl QueryPort {
+    /// How many, and the rate of each.
+    fn ethernet_lanes(&self) -> (u8, f32) {
+        match self.ethernet_speed & 0x6f {
+            0x20 => (4, 14.0),
+            0x40 => (4, 10.0),
+            0x08 => (2, 10.0),
+            0x02 => (1, 1.0),
+            0x04 => (1, 0.1),
+            _ => (1, 10.0),
+        }
+    }
+}
+
 impl Port {
     /// The P_Key at `index` of the port's table.
     ///
@@ -171,15 +189,35 @@ impl Port {
         Ok(PKeys::get(&self.hca.firmware, self.number, index / 32)?.keys[usize::from(index % 32)].get())
     }
 
-    /// The GID at `index` of the port's table. The first is made from the port's own GUID.
+    /// The place of `pkey`'s partition in the port's table. Full membership is preferred to limited.
     ///
     /// # Errors
-    /// [`Error::OutOfRange`] beyond the table, or a failed command.
+    /// [`Error::Port`] if the port is not in that partition, or a failed command.
+    pub fn find_pkey(&self, pkey: u16) -> Result<u8> {
+        const FULL_MEMBER: u16 = 1 << 15;
+        let mut keys = Vec::new();
+        for block in 0..4 {
+            keys.extend(PKeys::get(&self.hca.firmware, self.number, block)?.keys.map(|key| key.get()));
+        }
+        let place = |wanted| keys.iter().position(|&key| key == wanted && key & !FULL_MEMBER != 0);
+        let absent =
+            || self.problem(format!("is not in partition {pkey:#06x}; the subnet manager decides that"));
+        place(pkey | FULL_MEMBER).or(place(pkey & !FULL_MEMBER)).map(|index| index as u8).ok_or_else(absent)
+    }
+
+    /// The GID at `index` of the port's table. The first is made from the port's own GUID or MAC.
+    ///
+    /// # Errors
+    /// [`Error::OutOfRange`] beyond the table, [`Error::Port`] for an empty entry, or a failed command.
     pub fn gid(&self, index: u8) -> Result<Gid> {
         let (channel, index) = (&self.hca.firmware, check_range("a GID index", index, 0..=127)?);
+        if self.link_layer() == LinkLayer::Ethernet {
+            return Ok(self.roce_address(index)?.gid);
+        }
         let prefix = PortAttribute::get(channel, self.number, self.number)?.subnet_prefix.to_bytes();
         let guid = Guids::get(channel, self.number, index / 8)?.guids[usize::from(index % 8)];
-        Ok(Gid(zerocopy::transmute!([prefix, guid])))
+        let empty = || self.problem(format!("has no GID at index {index}"));
+        (guid != [0; 8]).then(|| Gid(zerocopy::transmute!([prefix, guid]))).ok_or_else(empty)
     }
 
     /// Asks the card about the port.
@@ -188,27 +226,29 @@ impl Port {
     /// If a command fails.
     pub fn query(&self) -> Result<PortInfo> {
         let channel = &self.hca.firmware;
-        let hardware = QueryPort::query(channel, self.number)?;
+        let hardware = self.hardware()?;
         let up = hardware.link_is_up();
-        let max_mtu = Mtu::from_code(hardware.max_mtu & 0xf);
+        let (roce, (width, lane_gbps)) = (self.ethernet().ok(), hardware.ethernet_lanes());
         let ethernet = PortInfo {
             link_layer: LinkLayer::Ethernet,
-            can_infiniband: hardware.can_infiniband(),
-            can_ethernet: hardware.can_ethernet(),
+            can_infiniband: hardware.can(LinkLayer::InfiniBand),
+            can_ethernet: hardware.can(LinkLayer::Ethernet),
             state: if up { PortState::Active } else { PortState::Down },
             physical_state: if up { PhysicalState::LinkUp } else { PhysicalState::Disabled },
             lid: 0,
             lmc: 0,
             manager_lid: 0,
+            manager_service_level: 0,
+            mac: Some(Mac(hardware.mac)),
             guid: 0,
             subnet_prefix: 0,
-            max_mtu,
-            active_mtu: max_mtu,
+            max_mtu: Mtu::Bytes4096,
+            active_mtu: roce.map_or(Mtu::Bytes256, ethernet::active_mtu),
             capability_mask: 0,
-            width: 0,
-            lane_gbps: 0.0,
+            width,
+            lane_gbps,
         };
-        if !hardware.can_infiniband() {
+        if roce.is_some() || !ethernet.can_infiniband {
             return Ok(ethernet);
         }
         let port = PortAttribute::get(channel, self.number, self.number)?;
@@ -227,6 +267,8 @@ impl Port {
             lid: port.lid.get(),
             lmc: port.lmc & 7,
             manager_lid: port.manager_lid.get(),
+            manager_service_level: port.mtu_and_manager_level & 0xf,
+            mac: None,
             guid: NodeInfo::get(channel, self.number, 0)?.port_guid.get(),
             subnet_prefix: port.subnet_prefix.get(),
             max_mtu: Mtu::from_code(port.max_mtu & 0xf),

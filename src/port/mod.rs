@@ -1,6 +1,7 @@
 //! Ports: their link state, their addresses, and taking them to ACTIVE.
 
 mod activate;
+mod ethernet;
 mod info;
 mod setup;
 mod smp;
@@ -9,7 +10,6 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 pub use info::{LinkLayer, Mtu, PhysicalState, PortInfo, PortState};
-pub(crate) use setup::{configure, start};
 pub(crate) use smp::NodeInfo;
 
 use crate::cmd::Capabilities;
@@ -25,8 +25,8 @@ pub(crate) fn check_port(number: u8, caps: &Capabilities) -> Result<u8> {
 
 /// One port of a card. [`Device::port`](crate::Device::port) gives it.
 ///
-/// Its link trains by itself, within about 10 s of opening the device, and then stops at INIT. It carries
-/// traffic once a subnet manager, or [`Port::activate`], has given it a LID and made it ACTIVE.
+/// Its link trains by itself, within about 10 s of opening the device, and on Ethernet is then ACTIVE.
+/// On InfiniBand it stops at INIT, until a subnet manager or [`Port::activate`] gives it a LID.
 #[derive(Clone)]
 pub struct Port {
     hca: Arc<Hca>,
@@ -41,6 +41,11 @@ impl Port {
     /// Its number, from 1.
     pub fn number(&self) -> u8 {
         self.number
+    }
+
+    /// What it speaks.
+    pub fn link_layer(&self) -> LinkLayer {
+        if self.hca.ethernet(self.number).is_some() { LinkLayer::Ethernet } else { LinkLayer::InfiniBand }
     }
 
     fn problem(&self, problem: impl Into<String>) -> Error {

@@ -1,10 +1,12 @@
 //! Where a datagram goes.
 
 use zerocopy::big_endian::{U16, U32};
-use zerocopy::{FromBytes, FromZeros};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::route::{GlobalRoute, Hop, WITH_GRH, ethernet_hop};
+use crate::addresses::Gid;
 use crate::error::{Result, check_range};
-use crate::ids::{Gid, Qpn};
+use crate::ids::Qpn;
 use crate::mr::ProtectionDomain;
 use crate::port::check_port;
 
@@ -16,54 +18,35 @@ layout! {
         0x06 => lid: U16,
         0x09 => source_gid_index: u8,
         0x0b => hop_limit: u8,
-        /// In bits 31:28.
-        0x0c => service_level: U32,
+        /// The service level in bits 31:28, or on Ethernet 31:29. The traffic class is in 27:20.
+        0x0c => level_and_class: U32,
         0x10 => gid: [u8; 16],
     }
 }
 
-/// In an address vector's flags, and in a QP's path.
-pub(super) const WITH_GRH: u8 = 0x80;
+const HAS_VLAN: u32 = 1 << 29;
+/// On Ethernet the card still tells multicast by the LID.
+const ANY_MULTICAST_LID: u16 = 0xc000;
 
-/// What puts a global route header (GRH) in a packet. Multicast needs one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct GlobalRoute {
-    /// The peer's GID, or a multicast group's.
-    pub gid: Gid,
-    /// The place of our own in the port's table.
-    pub source_index: u8,
-    /// How many routers the packet may pass.
-    pub hop_limit: u8,
-}
-
-impl GlobalRoute {
-    /// To `gid` on this subnet, from the port's first GID.
-    pub fn to(gid: Gid) -> Self {
-        Self { gid, source_index: 0, hop_limit: 1 }
-    }
-
-    setters! {
-        /// Sets the place of our own GID in the port's table.
-        source_index: u8,
-        /// Sets how many routers the packet may pass.
-        hop_limit: u8,
-    }
-
-    pub(super) fn checked(self) -> Result<Self> {
-        check_range("a GID index", self.source_index, 0..=127).map(|_| self)
+layout! {
+    /// On InfiniBand it is zero.
+    pub(super) struct EthernetAddress[8] {
+        /// The priority in bits 15:13, above the VLAN.
+        0x00 => tag: U16,
+        0x02 => mac: [u8; 6],
     }
 }
 
 /// The way to another port, or to a multicast group. The card keeps nothing for it: it is copied into each send.
 #[derive(Clone, Copy)]
-pub struct AddressHandle(pub(super) AddressVector);
+pub struct AddressHandle(pub(super) AddressVector, pub(super) EthernetAddress);
 
 impl AddressHandle {
-    /// The way from `port` to `lid`, for the QPs of `pd`.
+    /// The way from `port` to `lid`, for the QPs of `pd`. On Ethernet `lid` means nothing, and `route` is needed.
     ///
     /// # Errors
-    /// [`OutOfRange`](crate::Error::OutOfRange) for a port, LID, service level or GID index that cannot exist.
+    /// [`OutOfRange`](crate::Error::OutOfRange) for a port, LID, service level or GID index that cannot exist, and
+    /// [`Port`](crate::Error::Port) for a route that an Ethernet port cannot take.
     pub fn new(
         pd: &ProtectionDomain,
         port: u8,
@@ -71,23 +54,31 @@ impl AddressHandle {
         service_level: u8,
         route: Option<GlobalRoute>,
     ) -> Result<Self> {
-        let mut vector = AddressVector {
-            port_and_pd: (u32::from(check_port(port, &pd.hca().caps)?) << 24 | pd.number()).into(),
-            lid: check_range("a destination's LID", lid, 1..=0xfffe)?.into(),
-            service_level: (u32::from(check_range("a service level", service_level, 0..=15)?) << 28).into(),
-            ..AddressVector::new_zeroed()
-        };
-        if let Some(route) = route {
-            let GlobalRoute { gid, source_index, hop_limit } = route.checked()?;
-            vector = AddressVector {
-                flags: WITH_GRH,
-                source_gid_index: source_index,
-                hop_limit,
-                gid: gid.0,
-                ..vector
-            };
+        let (mut vector, mut ethernet) = (AddressVector::new_zeroed(), EthernetAddress::new_zeroed());
+        vector.port_and_pd.set(u32::from(check_port(port, &pd.hca().caps)?) << 24 | pd.number());
+        if let Some(Hop { mac, vlan, priority, .. }) = ethernet_hop(pd.hca(), port, route, service_level)? {
+            vector.level_and_class.set(u32::from(priority) << 29);
+            vector.lid.set(if route.is_some_and(|route| route.gid.is_multicast()) {
+                ANY_MULTICAST_LID
+            } else {
+                0
+            });
+            vector.port_and_pd |= U32::new(vlan.map_or(0, |_| HAS_VLAN));
+            ethernet.tag.set(vlan.map_or(0, |(id, _)| u16::from(priority) << 13 | id));
+            ethernet.mac = mac.0;
+        } else {
+            vector.lid.set(check_range("a destination's LID", lid, 1..=0xfffe)?);
+            vector
+                .level_and_class
+                .set(u32::from(check_range("a service level", service_level, 0..=15)?) << 28);
         }
-        Ok(Self(vector))
+        if let Some(route) = route {
+            let GlobalRoute { gid, source_index, hop_limit, .. } = route.checked()?;
+            (vector.flags, vector.source_gid_index, vector.hop_limit, vector.gid) =
+                (WITH_GRH, source_index, hop_limit, gid.0);
+            vector.level_and_class |= U32::new(route.class_word());
+        }
+        Ok(Self(vector, ethernet))
     }
 
     /// The destination's LID.
@@ -120,6 +111,30 @@ layout! {
     }
 }
 
+layout! {
+    /// What version 2 of RoCE over IPv4 leaves there. The first half is undefined.
+    struct Ipv4Layout[40] {
+        0x14 => version_and_length: u8,
+        0x1c => hop_limit: u8,
+        0x1d => protocol: u8,
+        0x20 => source: [u8; 4],
+        0x24 => destination: [u8; 4],
+    }
+}
+
+impl Ipv4Layout {
+    /// The undefined half may look like anything, so as in Linux the header's checksum decides.
+    fn is_valid(&self) -> bool {
+        const UDP: u8 = 17;
+        let words = self.as_bytes()[Grh::BYTES / 2..]
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&pair| u32::from(u16::from_be_bytes(pair)));
+        (self.version_and_length, self.protocol) == (0x45, UDP) && words.sum::<u32>() % 0xffff == 0
+    }
+}
+
 /// The global route header at the start of a datagram's buffer, if its
 /// [`source`](crate::Completion::source) says that it has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,8 +152,14 @@ impl Grh {
     /// What every datagram's buffer starts with, whether or not the packet had a GRH.
     pub const BYTES: usize = size_of::<GrhLayout>();
 
-    /// Reads the start of `buffer`. `None` if that is too short.
+    /// Reads the start of `buffer`. `None` if that is too short. IPv4 addresses come as mapped GIDs.
     pub fn parse(buffer: &[u8]) -> Option<Self> {
+        if let Some((ipv4, _)) = Ipv4Layout::read_from_prefix(buffer).ok().filter(|(ipv4, _)| ipv4.is_valid())
+        {
+            let [source, destination] =
+                [ipv4.source, ipv4.destination].map(|address| std::net::IpAddr::from(address).into());
+            return Some(Self { source, destination, hop_limit: ipv4.hop_limit });
+        }
         let (GrhLayout { hop_limit, source, destination, .. }, _) =
             GrhLayout::read_from_prefix(buffer).ok()?;
         Some(Self { source: Gid(source), destination: Gid(destination), hop_limit })

@@ -103,7 +103,7 @@ impl QpAttributes {
     }
 
     setters! {
-        /// Sets the LID of the peer's port.
+        /// Sets the LID of the peer's port. Ethernet has none.
         remote_lid: u16,
         /// Sets the peer's QP.
         remote_qpn: Qpn,
@@ -113,7 +113,7 @@ impl QpAttributes {
         pkey_index: u8,
         /// Sets the size of packets, on which both ends must agree. The default is 1024 bytes.
         mtu: Mtu,
-        /// Sets the service level, from 0 (the default) to 15.
+        /// Sets the service level, from 0 (the default) to 15. On Ethernet it is the priority, up to 7.
         service_level: u8,
         /// Sets the 24-bit sequence number of the first packet sent. The default is 0.
         send_psn: u32,
@@ -132,7 +132,7 @@ impl QpAttributes {
         /// Sets whether packets turn back inside the card, whatever their LID. Linux never does this on a
         /// reliable QP, so a card may ignore it. The default is off.
         force_loopback: bool,
-        /// Sets the GRH that packets carry. The default is none.
+        /// Sets the GRH that packets carry. The default is none. On Ethernet it is what names the peer's port.
         global_route: GlobalRoute,
         /// Sets what the peer may do to regions through this QP. The default is nothing.
         remote_access: RemoteAccess,

@@ -2,11 +2,12 @@
 
 use zerocopy::big_endian::{U16, U32, U64};
 
-use super::address::WITH_GRH;
+use super::route::WITH_GRH;
 use super::{GlobalRoute, QpAttributes, QpState, QpStatus, Role};
+use crate::addresses::{Gid, Mac};
 use crate::dma::Record;
 use crate::icm::{Mtt, Translation};
-use crate::ids::{Gid, MASK_24, Qpn};
+use crate::ids::{MASK_24, Qpn};
 use crate::mr::RemoteAccess;
 use crate::port::Mtu;
 
@@ -15,15 +16,21 @@ layout! {
         0x00 => flags: u8,
         0x03 => pkey_index: u8,
         0x04 => counter: u8,
+        /// On Ethernet the low bits are the index of the source MAC.
         0x05 => grh: u8,
         0x06 => remote_lid: U16,
-        /// Bits 7:3.
+        /// Bits 7:3, above the link type.
         0x08 => ack_timeout: u8,
         0x09 => source_gid_index: u8,
         0x0b => hop_limit: u8,
+        /// In bits 27:20.
+        0x0c => traffic_class: U32,
         0x10 => remote_gid: [u8; 16],
-        /// The port in bit 6, and the service level in bits 5:2.
+        /// The port in bit 6, and the service level in bits 5:2, or on Ethernet 5:3.
         0x20 => schedule_queue: u8,
+        0x21 => vlan_index: u8,
+        0x22 => ethernet_flags: u8,
+        0x26 => remote_mac: [u8; 6],
     }
 }
 
@@ -37,6 +44,8 @@ layout! {
         0x09 => receive_ring: u8,
         /// Log2 of the slots in bits 6:3, above log2 of the stride in units of 16 bytes.
         0x0a => send_ring: u8,
+        /// In bits 7:6.
+        0x0b => roce_mode: u8,
         0x0c => uar: U32,
         0x10 => local_qpn: U32,
         0x14 => remote_qpn: U32,
@@ -74,6 +83,8 @@ pub(super) const STATES: [QpState; 8] = {
     [Reset, Init, ReadyToReceive, ReadyToSend, SendError, Drained, Error, Draining]
 };
 pub(super) const FORCE_LOOPBACK: u8 = 0x80;
+/// The link type, beside a path's timeout.
+pub(super) const ETHERNET: u8 = 1;
 pub(super) const READS_SHIFT: u32 = 21;
 pub(super) const RIGHTS: [(RemoteAccess, u32); 3] =
     [(RemoteAccess::READ, 1 << 15), (RemoteAccess::WRITE, 1 << 14), (RemoteAccess::ATOMIC, 1 << 13)];
@@ -128,14 +139,15 @@ impl Mailbox {
         let (path, requester, receive) =
             (&context.path, context.requester.get(), context.rnr_and_receive_psn.get());
         let state = STATES[(context.flags.get() >> 28) as usize % STATES.len()];
-        let connected = state != QpState::Init && path.remote_lid != 0;
+        let is_ethernet = path.ack_timeout & 7 == ETHERNET;
+        let connected = state != QpState::Init && (path.remote_lid != 0 || path.remote_mac != [0; 6]);
         let attributes = QpAttributes {
-            remote_lid: connected.then_some(path.remote_lid.get()),
+            remote_lid: (connected && !is_ethernet).then_some(path.remote_lid.get()),
             remote_qpn: connected.then_some(Qpn::from_word(context.remote_qpn.get())),
             port: if state != QpState::Init { (path.schedule_queue >> 6 & 1) + 1 } else { port_in_init },
             pkey_index: path.pkey_index & 0x7f,
             mtu: Mtu::from_code(context.mtu_and_message >> 5),
-            service_level: path.schedule_queue >> 2 & 0xf,
+            service_level: (path.schedule_queue >> 2 & 0xf) >> u8::from(is_ethernet),
             send_psn: context.send_psn.get() & MASK_24,
             receive_psn: receive & MASK_24,
             ack_timeout: path.ack_timeout >> 3,
@@ -147,6 +159,8 @@ impl Mailbox {
                 gid: Gid(path.remote_gid),
                 source_index: path.source_gid_index & 0x7f,
                 hop_limit: path.hop_limit,
+                traffic_class: (path.traffic_class.get() >> 20) as u8,
+                mac: is_ethernet.then_some(Mac(path.remote_mac)),
             }),
             remote_access: RIGHTS
                 .iter()

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use super::context::{Fixed, Mailbox, Rings};
 use super::transition::Builder;
 use super::{QpAttributes, QpState, QpStatus, Role};
+use crate::addresses::Gid;
 use crate::cmd::opcode::*;
 use crate::cmd::{Command, Subject};
 use crate::error::{Error, Result};
 use crate::hca::{Object, Parent, Uar};
 use crate::icm::{Kind, Number};
-use crate::ids::{Gid, Qpn};
+use crate::ids::Qpn;
 use crate::ledger::{CqHandle, Membership, Queue, Receiver, Route, Supply};
 use crate::mr::ProtectionDomain;
 use crate::srq::SrqHandle;
@@ -111,7 +112,7 @@ impl Control {
     }
 
     pub(super) fn attach(&mut self, group: Gid) -> Result<()> {
-        if group.0[0] != 0xff {
+        if !group.is_multicast() {
             return Err(Error::Invalid(format!("{group} is not a multicast GID")));
         } else if self.state == QpState::Reset {
             return Err(Error::Invalid(format!(

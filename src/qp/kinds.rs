@@ -4,8 +4,8 @@ use super::{
     Batch, Control, Controlled, DatagramAddress, Plan, QpAttributes, QpState, QueuePair, Queues, Receives,
     Role, SendQueueConfig, SendRequest, Service, Transport,
 };
+use crate::addresses::Gid;
 use crate::error::{PostError, Result};
-use crate::ids::Gid;
 use crate::ledger::CqHandle;
 use crate::mr::{Destination, FastRegion, Piece, ProtectionDomain, RemoteAddress};
 

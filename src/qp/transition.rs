@@ -5,9 +5,10 @@
 use zerocopy::FromZeros;
 use zerocopy::big_endian::U32;
 
-use super::address::WITH_GRH;
-use super::context::{FORCE_LOOPBACK, Fixed, Mailbox, QpContext, READS_SHIFT, RIGHTS, STATES};
+use super::context::{ETHERNET, FORCE_LOOPBACK, Fixed, Mailbox, QpContext, READS_SHIFT, RIGHTS, STATES};
+use super::route::{Hop, WITH_GRH, ethernet_hop};
 use super::{GlobalRoute, QpAttributes, QpState, Service};
+use crate::addresses::RoceVersion;
 use crate::error::{Error, Result, check_range};
 use crate::hca::Hca;
 use crate::ids::{MASK_24, Qpn};
@@ -38,6 +39,12 @@ const DEFAULT_SCHEDULE_QUEUE: u8 = 0x83;
 const QP0_SCHEDULE_QUEUE: u8 = 0x3f;
 const FAST_REGISTRATION: u32 = 1 << 11;
 const NO_COUNTER: u8 = 0xff;
+const ROCE_V2: u8 = 2 << 6;
+/// In a path's flags.
+const HAS_VLAN: u8 = 1 << 6;
+// In its Ethernet flags: packets get the path's priority, and its VLAN.
+const FORCE_PRIORITY: u8 = 1 << 6;
+const FORCE_VLAN: u8 = 1 << 3;
 
 pub(super) struct Builder<'a> {
     fixed: &'a Fixed,
@@ -126,23 +133,43 @@ impl<'a> Builder<'a> {
 
     pub(super) fn path(mut self) -> Result<Self> {
         let QpAttributes { remote_lid, service_level, force_loopback, global_route, .. } = *self.attributes;
-        let queue = if self.fixed.is_qp0 { QP0_SCHEDULE_QUEUE } else { DEFAULT_SCHEDULE_QUEUE };
-        self.context.path.schedule_queue = queue | (self.port()? - 1) << 6;
+        let (queue, port) =
+            (if self.fixed.is_qp0 { QP0_SCHEDULE_QUEUE } else { DEFAULT_SCHEDULE_QUEUE }, self.port()?);
+        self.context.path.schedule_queue = queue | (port - 1) << 6;
+        if self.hca.ethernet(port).is_some() {
+            (self.context.path.ack_timeout, self.context.path.grh) = (ETHERNET, WITH_GRH);
+            self.optional |= OPTIONAL_PATH;
+        }
         if self.fixed.role.is_datagram() {
             return Ok(self);
+        } else if let Some(hop) = ethernet_hop(self.hca, port, global_route, service_level)? {
+            self.take(&hop);
+        } else {
+            let remote_lid =
+                check_range("a peer's LID", self.required("remote_lid", remote_lid)?, UNICAST_LIDS)?;
+            self.context.path.remote_lid = remote_lid.into();
+            self.context.path.schedule_queue |= check_range("a service level", service_level, 0..=15)? << 2;
         }
-        let remote_lid = check_range("a peer's LID", self.required("remote_lid", remote_lid)?, UNICAST_LIDS)?;
         let path = &mut self.context.path;
-        path.flags = if force_loopback { FORCE_LOOPBACK } else { 0 };
-        path.remote_lid = remote_lid.into();
-        path.schedule_queue |= check_range("a service level", service_level, 0..=15)? << 2;
+        path.flags |= if force_loopback { FORCE_LOOPBACK } else { 0 };
         if let Some(route) = global_route {
-            let GlobalRoute { gid, source_index, hop_limit } = route.checked()?;
-            (path.grh, path.remote_gid, path.source_gid_index, path.hop_limit) =
-                (WITH_GRH, gid.0, source_index, hop_limit);
+            let GlobalRoute { gid, source_index, hop_limit, .. } = route.checked()?;
+            (path.grh, path.remote_gid, path.source_gid_index) = (WITH_GRH, gid.0, source_index);
+            (path.hop_limit, path.traffic_class) = (hop_limit, route.class_word().into());
         }
         self.optional |= OPTIONAL_PATH | OPTIONAL_SCHEDULE_QUEUE;
         Ok(self)
+    }
+
+    fn take(&mut self, hop: &Hop) {
+        let path = &mut self.context.path;
+        path.schedule_queue |= hop.priority << 3;
+        (path.remote_mac, path.ethernet_flags) = (hop.mac.0, FORCE_PRIORITY);
+        if let Some((_, index)) = hop.vlan {
+            (path.flags, path.vlan_index, path.ethernet_flags) =
+                (HAS_VLAN, index, FORCE_PRIORITY | FORCE_VLAN);
+        }
+        self.context.roce_mode = if hop.version == RoceVersion::V2 { ROCE_V2 } else { 0 };
     }
 
     pub(super) fn peer(mut self) -> Result<Self> {
@@ -184,7 +211,7 @@ impl<'a> Builder<'a> {
     pub(super) fn retransmission(mut self) -> Result<Self> {
         let QpAttributes { ack_timeout, retries, rnr_retries, reads_outstanding, .. } = *self.attributes;
         if self.fixed.role.is_reliable() {
-            self.context.path.ack_timeout =
+            self.context.path.ack_timeout |=
                 check_range("an acknowledgement timeout", ack_timeout, 0..=31)? << 3;
             self.optional |= OPTIONAL_ACK_TIMEOUT;
         }

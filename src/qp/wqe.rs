@@ -9,7 +9,7 @@ use std::mem::offset_of;
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U32, U64};
 
-use super::address::AddressVector;
+use super::address::{AddressVector, EthernetAddress};
 use super::request::Payload;
 use super::{DatagramAddress, SendRequest, opcode};
 use crate::dma::{PAGE, Slot, WorkRing};
@@ -47,6 +47,7 @@ layout! {
         0x00 => vector: AddressVector,
         0x20 => qpn: U32,
         0x24 => qkey: U32,
+        0x28 => ethernet: EthernetAddress,
     }
 }
 
@@ -144,6 +145,7 @@ pub(super) fn write(
                 at + offset_of!(DatagramSegment, qpn),
                 &U64::new(u64::from(qpn.get()) << 32 | u64::from(qkey)),
             );
+            wqe.put(at + offset_of!(DatagramSegment, ethernet), &handle.1);
             at += size_of::<DatagramSegment>();
         }
         Transport::Management { flags: more, lid, headers } => {

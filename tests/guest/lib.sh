@@ -71,10 +71,11 @@ kernel_is_quiet() {
 # port_is DEVICE STATE, of port 1.
 port_is() { grep -q "$2" "/sys/class/infiniband/$1/ports/1/state"; }
 
-# Starts opensm on port 1 of mlx4_0. The model sends no traps, so it sweeps often.
+# start_opensm [FLAG...]: on port 1 of mlx4_0. The model sends no traps, so it sweeps often.
 start_opensm() {
     within 20 port_is mlx4_0 'INIT\|ACTIVE'
-    opensm --log_file /tmp/opensm.log --sweep 1 --guid "0x$(cut -d: -f5- /sys/class/infiniband/mlx4_0/ports/1/gids/0 | tr -d :)" >/tmp/opensm 2>&1 &
+    opensm "$@" --log_file /tmp/opensm.log --sweep 1 --guid "0x$(cut -d: -f5- /sys/class/infiniband/mlx4_0/ports/1/gids/0 | tr -d :)" >/tmp/opensm 2>&1 &
+    opensm=$!
 }
 
 # Both cards on Linux's driver, with their first ports active.
@@ -142,7 +143,7 @@ query_second_card() {
 mixed_fabric() {
     use_vfio $CARD1
     load_linux
-    start_opensm
+    start_opensm "$@"
 }
 
 # against_perftest ROLE TEST FLAG...: `mlx4ctl bench` as server or client on the second card, and stock perftest
@@ -153,11 +154,11 @@ against_perftest() {
     [ "$role" = server ] || { ours=$stock stock=''; }
     tcp_port=$((${tcp_port:-18000} + 1))
     echo "our $role: $test $*"
-    mlx4ctl bench "$test" -d $CARD1 --reset function --timeout 120 -p $tcp_port "$@" ${our_flags:-} $ours >/tmp/ours 2>&1 &
+    mlx4ctl bench "$test" -d $CARD1 --reset function --timeout 60 -p $tcp_port "$@" ${our_flags:-} $ours >/tmp/ours 2>&1 &
     process=$!
     # Our server listens before it boots its card, and perftest needs an active port from the start.
-    (within 60 neighbour_is_active && within 20 port_is mlx4_0 ACTIVE) &&
-        timeout 300 "ib_$test" -F -d mlx4_0 -p $tcp_port "$@" ${stock_flags:-} $stock >/tmp/stock 2>&1 || status=1
+    (within 60 "${is_ready:-neighbour_is_active}" && within 20 port_is mlx4_0 ACTIVE) &&
+        timeout "${stock_limit:-60}" "ib_$test" -F -d mlx4_0 -p $tcp_port "$@" ${stock_flags:-} $stock >/tmp/stock 2>&1 || status=1
     [ $status = 0 ] || kill $process || true
     wait $process || status=1
     # The client always has a figure, and it is not zero.
@@ -165,6 +166,44 @@ against_perftest() {
     grep -Eq '^ *[1-9][0-9]* +[1-9][0-9]*\s.*[1-9]' /tmp/$process || status=1
     [ $status = 0 ] || { cat /tmp/ours /tmp/stock; fail "our $role: $test $*"; }
 }
+
+# interface_of DEVICE: the network interface of its port 1.
+interface_of() { basename "$(dirname "$(grep -l '^0$' "/sys/class/infiniband/$1"/device/net/*/dev_port | head -n 1)")"; }
+
+# gid_index DEVICE VERSION PATTERN: where port 1 has a GID of this version of RoCE that matches.
+gid_index() {
+    local port="/sys/class/infiniband/$1/ports/1" index
+    for index in $(seq 0 15); do
+        if grep -qs "v$2" "$port/gid_attrs/types/$index" && grep -Eq "$3" "$port/gids/$index"; then
+            echo "$index"
+            return
+        fi
+    done
+    return 1
+}
+
+# crosses CARD BYTES COMMAND...: the command succeeds, and meanwhile so many bytes leave the card's ports.
+crosses() {
+    local card="$1" least="$2" before
+    shift 2
+    before=$(census "$card" link_bytes)
+    "$@" || fail "$*"
+    [ $(($(census "$card" link_bytes) - before)) -ge "$least" ] || fail "under $least bytes left card $card for: $*"
+}
+
+# transfers FROM TO ADDRESS MIB: sends random bytes over TCP between two network namespaces, and compares them.
+transfers() {
+    local listener
+    tcp_port=$((${tcp_port:-18000} + 1))
+    [ -f "/tmp/random.$4" ] || head -c $(($4 << 20)) /dev/urandom >"/tmp/random.$4"
+    ip netns exec "$2" timeout 200 nc -l -p $tcp_port -e md5sum &
+    listener=$!
+    within 20 ip netns exec "$2" grep -qs ":$(printf %04X $tcp_port) [0:]* 0A" /proc/self/net/tcp /proc/self/net/tcp6
+    [ "$(ip netns exec "$1" timeout 200 nc "$3" $tcp_port <"/tmp/random.$4")" = "$(md5sum <"/tmp/random.$4")" ] && wait $listener
+}
+
+# Busybox's own ip, which its shell prefers, has no namespaces.
+ip() { /usr/bin/ip "$@"; }
 
 # as_user LOCKED_KIB COMMAND...
 as_user() (

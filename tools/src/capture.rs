@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use mlx4_model::Card;
+use mlx4_model::{Card, Sent};
 use pcap_file::DataLink;
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapWriter};
 
 const ERF_HEADER: usize = 16;
+const ERF_ETHERNET: u8 = 2;
 const ERF_INFINIBAND: u8 = 21;
 const ERF_VARYING_LENGTH: u8 = 1 << 2;
 
@@ -22,9 +23,9 @@ pub fn start(path: &Path, cards: &[Card]) -> Result<()> {
     let writer = Arc::new(Mutex::new(Some(writer)));
     for (index, card) in cards.iter().enumerate() {
         let (writer, path) = (writer.clone(), path.to_owned());
-        card.tap(Some(Box::new(move |port, packet| {
+        card.tap(Some(Box::new(move |packet| {
             let mut slot = writer.lock().unwrap_or_else(PoisonError::into_inner);
-            if let Some(Err(error)) = slot.as_mut().map(|writer| append(writer, 2 * index + port, packet)) {
+            if let Some(Err(error)) = slot.as_mut().map(|writer| append(writer, index as u8, packet)) {
                 log::warn!("the capture {} ends here: {error}", path.display());
                 *slot = None;
             }
@@ -33,13 +34,20 @@ pub fn start(path: &Path, cards: &[Card]) -> Result<()> {
     Ok(())
 }
 
-fn append(writer: &mut PcapWriter<File>, interface: usize, packet: &[u8]) -> Result<()> {
+fn append(
+    writer: &mut PcapWriter<File>,
+    card: u8,
+    Sent { port, is_ethernet, bytes, .. }: Sent<'_>,
+) -> Result<()> {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO);
     // Seconds, with 32 bits of binary fraction. It is the header's one little-endian field.
     let time = ((now.as_nanos() << 32) / 1_000_000_000) as u64;
-    let lengths = [ERF_HEADER + packet.len(), 0, packet.len()].map(|length| (length as u16).to_be_bytes());
-    let kind = [ERF_INFINIBAND, ERF_VARYING_LENGTH | interface as u8];
-    let record = [&time.to_le_bytes()[..], &kind, lengths.as_flattened(), packet].concat();
+    // Two bytes of padding align a frame's payload.
+    let (kind, padding) = if is_ethernet { (ERF_ETHERNET, &[0; 2][..]) } else { (ERF_INFINIBAND, &[][..]) };
+    let lengths = [ERF_HEADER + padding.len() + bytes.len(), 0, bytes.len()]
+        .map(|length| (length as u16).to_be_bytes());
+    let kind = [kind, ERF_VARYING_LENGTH | (2 * card + port - 1)];
+    let record = [&time.to_le_bytes()[..], &kind, lengths.as_flattened(), padding, bytes].concat();
     writer.write_packet(&PcapPacket::new(now, record.len() as u32, record)?)?;
     Ok(())
 }

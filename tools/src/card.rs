@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use mlx4_vfio::inspect::{Console, Inspector};
-use mlx4_vfio::{Device, Error, Locator, OpenOptions, Profile, Reset, Stage};
+use mlx4_vfio::{Device, Error, LinkLayer, Locator, OpenOptions, Profile, Reset, Stage};
 use serde::{Deserialize, Serialize};
 
 use crate::terminal::{Usage, catch_interrupts, progress};
@@ -26,6 +26,12 @@ pub struct CardArgs {
     /// Use Linux's profile, and answer subnet managers from software as Linux does
     #[arg(long)]
     pub like_linux: bool,
+    /// What the ports speak: one value for both, or one for each. `auto` goes by the cable
+    #[arg(long, value_name = "TYPE[,TYPE]", value_delimiter = ',', ignore_case = true)]
+    port_type: Vec<PortType>,
+    /// The MTU of Ethernet ports. RoCE packets of 2048 bytes need 2200, and those of 4096 need 4200
+    #[arg(long, value_name = "BYTES", default_value_t = 1500)]
+    eth_mtu: u16,
     /// Look for events ten times a second, and leave MSI-X off
     #[arg(long)]
     no_interrupts: bool,
@@ -41,6 +47,16 @@ pub struct CardArgs {
     /// Write lone requests into the card, through sysfs's mapping of BAR2. Needs root
     #[arg(long)]
     pub blueflame: bool,
+    /// Whether the job needs QP1.
+    #[arg(skip)]
+    management: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum PortType {
+    Auto,
+    Ib,
+    Eth,
 }
 
 /// What a result was measured on. It heads every report.
@@ -72,6 +88,29 @@ impl CardArgs {
 
     pub fn with(&self, reset: Reset, like_linux: bool) -> Self {
         Self { reset, like_linux, ..self.clone() }
+    }
+
+    pub fn with_management(&self, management: bool) -> Self {
+        Self { management, ..self.clone() }
+    }
+
+    fn options(&self) -> Result<OpenOptions> {
+        let mut options = OpenOptions::new().management(self.management).ethernet_mtu(self.eth_mtu);
+        let types = match self.port_type[..] {
+            [] => [PortType::Auto; 2],
+            [both] => [both; 2],
+            [first, second] => [first, second],
+            _ => return Err(Usage("--port-type takes one value or two".into()).into()),
+        };
+        for (port, kind) in (1..).zip(types) {
+            options = match kind {
+                PortType::Auto => options,
+                PortType::Ib => options.link_layer(port, LinkLayer::InfiniBand),
+                PortType::Eth => options.link_layer(port, LinkLayer::Ethernet),
+            };
+        }
+        let options = if self.like_linux { options.like_linux() } else { options };
+        Ok(options.reset(self.reset).interrupts(!self.no_interrupts).blueflame(self.blueflame))
     }
 
     /// Does all that comes before the first opening.
@@ -160,9 +199,7 @@ impl CardArgs {
         life: impl FnOnce(OpenOptions, &Inspector) -> Result<T>,
     ) -> Result<T> {
         let (inspector, trace) = (dump::begin(locator.to_string()), trace.clone());
-        let options = if self.like_linux { OpenOptions::new().like_linux() } else { OpenOptions::new() };
-        let options = options.reset(self.reset).interrupts(!self.no_interrupts).blueflame(self.blueflame);
-        let options = options.inspector(inspector.clone()).trace(move |event| {
+        let options = self.options()?.inspector(inspector.clone()).trace(move |event| {
             watcher(event);
             if let Some(event) = Event::from_driver(event) {
                 trace.iter().for_each(|trace| trace.write(event.clone()));

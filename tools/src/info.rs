@@ -115,22 +115,23 @@ fn describe_port(number: u8, info: &PortInfo) -> Value {
         other => format!("{other:?}"),
     };
     json!({
-        "port": number,
-        "state": format!("PORT_{} ({})", info.state, info.state as u8),
-        "phys_state": physical,
-        "rate": (f32::from(info.width) * info.lane_gbps) as u32,
-        "max_mtu": info.max_mtu.bytes(),
-        "active_mtu": info.active_mtu.bytes(),
-        "sm_lid": info.manager_lid,
-        "port_lid": info.lid,
-        "port_lmc": info.lmc,
-        "port_cap_flags": format!("{:#010x}", info.capability_mask),
-        "port_guid": guid(info.guid),
-        "link_layer": format!("{:?}", info.link_layer),
-        "supports": match (info.can_infiniband, info.can_ethernet) {
-            (true, true) => "InfiniBand, Ethernet",
-            (true, false) => "InfiniBand",
-            (false, _) => "Ethernet",
-        },
-    })
+           "port": number,
+           "state": format!("PORT_{} ({})", info.state, info.state as u8),
+           "phys_state": physical,
+           "rate": (f32::from(info.width) * info.lane_gbps) as u32,
+           "max_mtu": info.max_mtu.bytes(),
+           "active_mtu": info.active_mtu.bytes(),
+           "sm_lid": info.manager_lid,
+           "port_lid": info.lid,
+           "port_lmc": info.lmc,
+           "port_cap_flags": format!("{:#010x}", info.capability_mask),
+           "port_guid": guid(info.guid),
+    "mac": info.mac.map_or("none".into(), |mac| mac.to_string()),
+           "link_layer": format!("{:?}", info.link_layer),
+           "supports": match (info.can_infiniband, info.can_ethernet) {
+               (true, true) => "InfiniBand, Ethernet",
+               (true, false) => "InfiniBand",
+               (false, _) => "Ethernet",
+           },
+       })
 }

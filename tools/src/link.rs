@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mlx4_vfio::{
-    AddressHandle, Device, Error, Gid, LinkLayer, Mtu, Port, PortInfo, PortState, ProtectionDomain,
-    QpAttributes, Qpn,
+    AddressHandle, Device, Error, Gid, GlobalRoute, LinkLayer, Mac, Mtu, Port, PortInfo, PortState,
+    ProtectionDomain, QpAttributes, Qpn,
 };
 use serde::Serialize;
 
+use crate::roce::{self, Roce, RoceArgs};
 use crate::terminal::{check_interrupt, progress};
 
 /// A card needs about 10 s from reset to link.
@@ -31,6 +32,43 @@ pub struct LinkArgs {
     /// Give the port this LID at once, and do not wait 12 s for a subnet manager. A manager's LID still wins
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=0xbfff))]
     lid: Option<u16>,
+    /// Send a GRH, from this GID of the port. On Ethernet, 0 is link-local RoCE version 1, and 1 is version 2
+    /// [default: none; on Ethernet 0, or the first that --address or --vlan adds]
+    #[arg(short = 'x', long, value_name = "INDEX", value_parser = clap::value_parser!(u8).range(..=127))]
+    gid_index: Option<u8>,
+    #[command(flatten)]
+    roce: RoceArgs,
+}
+
+/// For the jobs that need a subnet manager.
+#[derive(clap::Args)]
+#[command(next_help_heading = "The port")]
+pub struct ManagedPortArgs {
+    /// The port to use
+    #[arg(short = 'i', long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    ib_port: u8,
+    /// The partition
+    #[arg(long, default_value = "0xffff", value_parser = parse_pkey)]
+    pub pkey: u16,
+    /// How long to wait for a subnet manager at the start
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    wait: u32,
+}
+
+impl ManagedPortArgs {
+    /// Gives the port's number.
+    pub fn await_manager(&self, device: &Device) -> Result<u8> {
+        await_manager(device, self.ib_port, Duration::from_secs(self.wait.into())).map(|_| self.ib_port)
+    }
+}
+
+/// Always hexadecimal, as in Linux's interface names and in opensm's partitions.
+pub fn parse_pkey(text: &str) -> Result<u16> {
+    let digits = text.trim().to_ascii_lowercase();
+    let pkey = u16::from_str_radix(digits.strip_prefix("0x").unwrap_or(&digits), 16).ok();
+    pkey.filter(|pkey| pkey & 0x7fff != 0)
+        .map(|pkey| pkey | 0x8000)
+        .context("a P_Key is hexadecimal, from 0x0001 to 0xffff, and not 0x8000")
 }
 
 /// Who made the port usable.
@@ -39,6 +77,8 @@ pub struct LinkArgs {
 pub enum Activation {
     SubnetManager,
     Ourselves,
+    /// An Ethernet port needs only a link.
+    Ethernet,
     /// Nobody: it has no link.
     ForcedLoopback,
 }
@@ -50,6 +90,13 @@ pub struct Link {
     #[serde(serialize_with = "mtu_bytes")]
     pub mtu: Mtu,
     pub activation: Activation,
+    #[serde(flatten)]
+    pub roce: Option<Roce>,
+    /// The way to this port itself, if packets carry a GRH.
+    #[serde(skip)]
+    route: Option<GlobalRoute>,
+    #[serde(skip)]
+    peer_mac: Option<Mac>,
 }
 
 fn mtu_bytes<S: serde::Serializer>(mtu: &Mtu, serializer: S) -> Result<S::Ok, S::Error> {
@@ -65,20 +112,28 @@ impl Link {
 
     /// A connection to another QP of this same port.
     pub fn to_local(&self, qpn: Qpn) -> QpAttributes {
-        self.attributes().remote_lid(self.lid).remote_qpn(qpn)
+        let mut attributes = self.attributes().remote_lid(self.lid).remote_qpn(qpn);
+        attributes.global_route = self.route;
+        attributes
     }
 
     /// The same for datagrams.
     pub fn way_to_local(&self, pd: &ProtectionDomain) -> Result<AddressHandle> {
-        Ok(AddressHandle::new(pd, self.port, self.lid, 0, None)?)
+        Ok(AddressHandle::new(pd, self.port, self.lid, 0, self.route)?)
     }
 
-    /// The port's GID at `index`, which must be in use.
-    pub fn gid(&self, device: &Device, index: Option<u8>) -> Result<Option<Gid>> {
-        let Some(index) = index else { return Ok(None) };
-        let gid = device.port(self.port)?.gid(index)?;
-        ensure!(gid.0[8..] != [0; 8], "port {} has no GID at index {index}", self.port);
-        Ok(Some(gid))
+    /// This end's, if packets carry a GRH.
+    pub fn gid(&self) -> Option<Gid> {
+        self.route.map(|route| route.gid)
+    }
+
+    pub fn route_to(&self, gid: Gid) -> Result<GlobalRoute> {
+        let is_known =
+            self.roce.is_none() || Some(gid) == self.gid() || self.peer_mac.or(gid.mac()).is_some();
+        ensure!(is_known, "the peer's GID, {gid}, is not link-local, so give its MAC with --peer-mac");
+        let mut route = GlobalRoute::to(gid).source_index(self.route.map_or(0, |route| route.source_index));
+        route.mac = self.peer_mac;
+        Ok(route)
     }
 
     pub fn check_mtu(&self, mtu: Mtu) -> Result<Mtu> {
@@ -86,9 +141,19 @@ impl Link {
         Ok(mtu)
     }
 
-    /// Packets for our own LID would never leave the card.
-    pub fn check_peer(&self, lid: u16) -> Result<()> {
-        ensure!(lid != self.lid, "both ends have LID {lid}; give one of them another with --lid");
+    /// Packets for our own address would never leave the card.
+    pub fn check_peer(&self, lid: u16, gid: Option<Gid>) -> Result<()> {
+        if self.roce.is_some() {
+            ensure!(lid == 0, "this port is Ethernet, but the peer's is InfiniBand");
+            ensure!(gid.is_some(), "the peer gave no GID, which Ethernet needs; give it an index");
+            ensure!(
+                gid != self.gid(),
+                "both ends have the same GID; give one of them another with --address"
+            );
+        } else {
+            ensure!(lid != 0, "this port is InfiniBand, but the peer's has no LID");
+            ensure!(lid != self.lid, "both ends have LID {lid}; give one of them another with --lid");
+        }
         Ok(())
     }
 
@@ -112,9 +177,17 @@ impl fmt::Display for Link {
         let how = match self.activation {
             Activation::SubnetManager => "set by a subnet manager",
             Activation::Ourselves => "set by mlx4ctl, with no subnet manager",
+            Activation::Ethernet => "Ethernet",
             Activation::ForcedLoopback => "no link, so in forced loopback",
         };
-        write!(f, "port:       {}, LID {}, MTU {} ({how})", self.port, self.lid, self.mtu.bytes())
+        let address = match self.roce.as_ref().zip(self.gid()) {
+            Some((Roce { mac, roce_version, vlan }, gid)) => {
+                let vlan = vlan.map(|id| format!(", VLAN {id}")).unwrap_or_default();
+                format!("MAC {mac}, GID {gid}, RoCE v{roce_version}{vlan}")
+            }
+            None => format!("LID {}", self.lid),
+        };
+        write!(f, "port:       {}, {address}, MTU {} ({how})", self.port, self.mtu.bytes())
     }
 }
 
@@ -146,15 +219,28 @@ pub fn await_state(
     patiently(device, timeout, || port.wait_for(state, SLICE))
 }
 
+fn await_manager(device: &Device, number: u8, timeout: Duration) -> Result<(Port, PortInfo)> {
+    let port = device.port(number)?;
+    ensure!(
+        port.link_layer() == LinkLayer::InfiniBand,
+        "this needs InfiniBand, and port {number} is Ethernet"
+    );
+    progress(format_args!("waiting up to {timeout:?} for a subnet manager"));
+    let info = await_state(device, &port, PortState::Active, timeout)?;
+    let late = || {
+        format!(
+            "port {number} is not ACTIVE after {timeout:?}; it needs a link and a subnet manager, such as opensm"
+        )
+    };
+    Ok((port, info.with_context(late)?))
+}
+
 /// Gives every port until `timeout` to train. One that does not is no failure.
 pub fn await_links(device: &Device, timeout: Duration) -> Result<()> {
     progress(format_args!("waiting up to {timeout:?} for links; --wait 0 skips this"));
     let deadline = device.now() + timeout;
     for number in 1..=device.capabilities().ports {
-        let port = device.port(number)?;
-        if port.query()?.link_layer == LinkLayer::InfiniBand {
-            await_state(device, &port, PortState::Init, deadline.saturating_sub(device.now()))?;
-        }
+        await_state(device, &device.port(number)?, PortState::Init, deadline.saturating_sub(device.now()))?;
     }
     Ok(())
 }
@@ -164,20 +250,17 @@ impl LinkArgs {
     pub fn bring_up(&self, device: &Device, on_model: bool, default_lid: u16) -> Result<Link> {
         let port = device.port(self.ib_port)?;
         let lid = self.lid.unwrap_or(default_lid);
-        let link = |info: PortInfo, activation| Link {
-            port: self.ib_port,
-            lid: info.lid,
-            mtu: info.active_mtu,
-            activation,
-        };
-        let info = port.query()?;
-        if info.link_layer != LinkLayer::InfiniBand {
-            port.wait_for(PortState::Init, Duration::ZERO)?;
+        let link = |info: PortInfo, activation| self.link(&port, info.lid, info.active_mtu, activation);
+        let is_ethernet = port.query()?.link_layer == LinkLayer::Ethernet;
+        if is_ethernet && self.lid.is_some() {
+            port.activate(lid, Duration::ZERO).context("--lid is for InfiniBand")?;
         }
 
         progress(format_args!("waiting up to {LINK_WAIT:?} for a link on port {}", self.ib_port));
         if await_state(device, &port, PortState::Init, LINK_WAIT)?.is_none() {
-            return self.without_link(device).map(|link| Link { lid, ..link });
+            return self.without_link(device);
+        } else if is_ethernet {
+            return link(port.query()?, Activation::Ethernet);
         }
         if self.lid.is_none() {
             let wait = if on_model { MODEL_MANAGER_WAIT } else { MANAGER_WAIT };
@@ -195,18 +278,42 @@ impl LinkArgs {
             Some(info) => info,
             None => attempt(SLICE)?,
         };
-        Ok(link(info, if managed(&info) { Activation::SubnetManager } else { Activation::Ourselves }))
+        link(info, if managed(&info) { Activation::SubnetManager } else { Activation::Ourselves })
+    }
+
+    /// For a job that needs the subnet administrator, which only a real manager has.
+    pub fn await_manager(&self, device: &Device, timeout: Duration) -> Result<Link> {
+        let (port, info) = await_manager(device, self.ib_port, timeout)?;
+        self.link(&port, info.lid, info.active_mtu, Activation::SubnetManager)
     }
 
     /// The port as it is before anyone has made it usable.
     pub fn without_link(&self, device: &Device) -> Result<Link> {
-        let mtu = device.port(self.ib_port)?.query()?.max_mtu;
-        Ok(Link {
-            port: self.ib_port,
-            lid: self.lid.unwrap_or(1),
-            mtu,
-            activation: Activation::ForcedLoopback,
-        })
+        let port = device.port(self.ib_port)?;
+        let info = port.query()?;
+        let (lid, mtu) =
+            if info.mac.is_some() { (0, info.active_mtu) } else { (self.lid.unwrap_or(1), info.max_mtu) };
+        self.link(&port, lid, mtu, Activation::ForcedLoopback)
+    }
+
+    /// The index of the GID that packets come from, if they carry a GRH.
+    fn source(&self, port: &Port) -> Result<Option<u8>> {
+        Ok(self.gid_index.or(self.roce.add_gids(port)?))
+    }
+
+    /// Before the wait for a peer, which may need to be told of the port's address.
+    pub fn advertise(&self, device: &Device, for_datagrams: bool) -> Result<()> {
+        let port = device.port(self.ib_port)?;
+        self.source(&port)?.iter().try_for_each(|&index| roce::advertise(&port, index, for_datagrams))
+    }
+
+    fn link(&self, port: &Port, lid: u16, mtu: Mtu, activation: Activation) -> Result<Link> {
+        let source = self.source(port)?;
+        let route = source
+            .map(|index| port.gid(index).map(|gid| GlobalRoute::to(gid).source_index(index)))
+            .transpose()?;
+        let roce = source.map(|index| roce::describe(port, index)).transpose()?.flatten();
+        Ok(Link { port: self.ib_port, lid, mtu, activation, roce, route, peer_mac: self.roce.peer_mac })
     }
 
     /// A port may refuse ACTIVE until its neighbour is armed, and the neighbour may be this card's other port.

@@ -8,13 +8,16 @@ mod dump;
 mod firmware;
 mod host;
 mod info;
+mod ipoib;
 mod link;
 mod machine;
 mod manual;
+mod path;
 mod pattern;
 mod pingpong;
 mod report;
 mod results;
+mod roce;
 mod scale;
 mod selftest;
 mod serve;
@@ -60,6 +63,12 @@ enum Command {
     /// Show saved results as tables, and draw them as SVG plots
     #[command(after_help = "Example: mlx4ctl report perftest.json ours.json")]
     Report(report::Args),
+    /// Give this host an IP interface on an InfiniBand port, until SIGINT or SIGTERM
+    #[command(after_help = "Example: sudo mlx4ctl ipoib --name ib0 --mode connected --address 10.0.0.1/24")]
+    Ipoib(ipoib::Args),
+    /// Ask the subnet administrator for the path to a port
+    #[command(after_help = "Example: mlx4ctl path fe80::2:c903:c0:de01")]
+    Path(path::Args),
     /// Show this host's cards
     #[command(after_help = "Example: mlx4ctl list")]
     List(host::ListArgs),
@@ -128,6 +137,8 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Scale(args) => scale::run(&args),
         Command::Report(args) => report::run(&args),
+        Command::Ipoib(args) => ipoib::run(&args),
+        Command::Path(args) => path::run(&args),
         Command::List(args) => host::list(&args),
         Command::Doctor(args) => host::doctor::run(&args),
         Command::Bind(args) => host::bind::bind(&args),

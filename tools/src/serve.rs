@@ -65,6 +65,9 @@ pub struct Args {
     /// Which card to model
     #[arg(long, value_parser = ["cx2", "cx3", "cx3pro"], default_value = "cx3pro")]
     card: String,
+    /// What the cables speak
+    #[arg(long, value_parser = ["ib", "eth"], default_value = "ib")]
+    link: String,
     /// The model's other options and faults, as after `-d model:`
     #[arg(short, long, value_name = "KEY=VALUE,...", default_value = "", hide_default_value = true)]
     #[arg(value_parser = |text: &str| text.parse::<Options>().map(|_| text.to_owned()))]
@@ -78,7 +81,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let options: Options = format!("card={},{}", args.card, args.options).parse()?;
+    let options: Options = format!("card={},link={},{}", args.card, args.link, args.options).parse()?;
     ensure!(!options.has_virtual_clock(), "a served card follows real time; leave out `clock=virtual`");
     ensure!(args.trace.len() <= args.socket.len(), "each --trace needs a --socket");
     let cards = match args.socket.len() {
@@ -172,7 +175,7 @@ fn answer(card: &Card, mut stream: &UnixStream) -> io::Result<()> {
     if request == "census" {
         let census = card.census();
         let counts = serde_json::json!({
-            "commands": census.commands, "packets": census.packets,
+            "commands": census.commands, "packets": census.packets, "link_bytes": census.link_bytes,
             "qps": census.qps, "srqs": census.srqs, "cqs": census.cqs, "eqs": census.eqs, "mpts": census.mpts,
             "dma_bytes": census.dma_bytes, "dma_mappings": census.dma_mappings,
             "lent_bytes": census.lent_bytes,

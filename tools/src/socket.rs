@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
+use mlx4_fabric::ipoib::{Config, Interface, IpNet};
+use mlx4_fabric::sa::SubnetAdmin;
 use mlx4_vfio::Device;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, recv};
@@ -27,6 +29,9 @@ pub struct PeerArgs {
     /// How long to wait for the other end at each step
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = value_parser!(u32).range(1..))]
     timeout: u32,
+    /// Carry the exchange over IPoIB on the card itself, from this address, such as 10.0.0.1/24. Needs root
+    #[arg(long, value_name = "ADDRESS/PREFIX")]
+    ipoib: Option<IpNet>,
 }
 
 impl PeerArgs {
@@ -51,7 +56,7 @@ impl PeerArgs {
             listener.set_nonblocking(true)?;
             Place::Here(listener, *port)
         };
-        Ok(Meeting { place, timeout: self.timeout() })
+        Ok(Meeting { place, timeout: self.timeout(), ipoib: self.ipoib })
     }
 }
 
@@ -63,9 +68,14 @@ enum Place {
 pub struct Meeting {
     place: Place,
     timeout: Duration,
+    ipoib: Option<IpNet>,
 }
 
 impl Meeting {
+    pub fn needs_management(&self) -> bool {
+        self.ipoib.is_some()
+    }
+
     pub fn meet(&self) -> Result<Peer> {
         progress("waiting for the other end");
         let stream = match &self.place {
@@ -95,8 +105,18 @@ impl Meeting {
         Ok(Peer::new(stream, self.timeout))
     }
 
-    /// In this order, since a link may need the other end's card to be running, and that may start much later.
+    /// The peer comes first unless it is met over the link, since a link may need the other end's card to be
+    /// running, and that may start much later.
     pub fn meet_and_link(&self, device: &Device, on_model: bool, args: &LinkArgs) -> Result<(Peer, Link)> {
+        if let Some(address) = self.ipoib {
+            let link = args.await_manager(device, self.timeout)?;
+            let interface = Interface::start(
+                device,
+                &SubnetAdmin::new(device, link.port)?,
+                Config::new("mlx4ib%d").address(address),
+            )?;
+            return Ok((Peer { _carrier: Some(Carrier(interface)), ..self.meet()? }, link));
+        }
         let peer = self.meet()?;
         let link =
             args.bring_up(device, on_model, if matches!(self.place, Place::Here(..)) { 1 } else { 2 })?;
@@ -136,11 +156,28 @@ pub enum Sign {
 pub struct Peer {
     socket: std::fs::File,
     timeout: Duration,
+    /// After the socket, so that it carries the farewell.
+    _carrier: Option<Carrier>,
+}
+
+struct Carrier(Interface);
+
+impl Drop for Carrier {
+    /// Waits, for a while, until TCP has had its last word.
+    fn drop(&mut self) {
+        for _ in 0..20 {
+            let before = self.0.counters();
+            std::thread::sleep(4 * SLICE);
+            if self.0.counters() == before {
+                break;
+            }
+        }
+    }
 }
 
 impl Peer {
     fn new(socket: impl Into<OwnedFd>, timeout: Duration) -> Self {
-        Self { socket: socket.into().into(), timeout }
+        Self { socket: socket.into().into(), timeout, _carrier: None }
     }
 
     /// Two ends in one process.

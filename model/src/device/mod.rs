@@ -30,6 +30,8 @@ pub(crate) struct Device {
     pub doorbell_memory: Option<Arc<dyn HostMemory>>,
     /// The packets that it has sent.
     pub packets: u64,
+    /// The bytes that have left its ports.
+    pub link_bytes: u64,
     pub loss: u8,
     pub host: HostFaults,
     config: config::Config,
@@ -54,6 +56,7 @@ impl Device {
             commands: command::CommandRegister::at_power_on(),
             doorbell_memory: None,
             packets: 0,
+            link_bytes: 0,
             loss: 0,
             locks: registers::Locks::default(),
             uars: uar::Latches::default(),
@@ -156,6 +159,7 @@ impl Device {
                 self.hca.raise(entry);
                 self.dead = true;
             }
+            Fault::RestartManager => {}
             Fault::InterruptsLost(lost) => self.hca.bus.interrupts_lost = lost,
             Fault::SemaphoreHeld(held) => self.locks.stranger_holds_semaphore = held,
             Fault::BusDead(gone) => (self.gone, self.dead) = (gone, self.dead || gone),

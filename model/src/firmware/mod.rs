@@ -1,11 +1,12 @@
 //! Firmware's commands: the checks that all share, then each one's meaning.
 
+mod ethernet;
 mod ports;
 mod queries;
 
 use crate::figures::PAGE;
 use crate::hca::{Area, Class, Hca};
-use crate::layout::boot::{config_dev, mad_demux, page, stat_cfg};
+use crate::layout::boot::{mad_demux, page, stat_cfg};
 use crate::layout::command::{Command, Op, Stage, hcr};
 use crate::layout::context::mgid;
 use crate::qp::Qps;
@@ -65,7 +66,7 @@ impl Call {
     /// Reads the input mailbox, if the command has one.
     pub fn input(&self, hca: &Hca) -> Checked<Vec<u8>> {
         let command = self.command()?;
-        let Some(layout) = command.input(self.op_modifier) else { return Ok(Vec::new()) };
+        let Some(layout) = command.input(self.op_modifier, self.in_modifier) else { return Ok(Vec::new()) };
         let mut mailbox = vec![0; layout.size];
         if command.takes_pages() {
             let (count, most) = (self.in_modifier as usize, PAGE as usize / page::SIZE);
@@ -145,16 +146,15 @@ impl Call {
                 rules::unmodelled(input, &[stat_cfg::LOG_PAGE_SIZE])?.into()
             }
             Op::ConfigDev if op_modifier == 1 => hca.settings.to_vec().into(),
-            Op::ConfigDev => {
-                // All of these settings concern Ethernet, so they are kept and have no effect.
-                only_named_bits(&config_dev::LAYOUT, input)?;
-                hca.settings.copy_from_slice(input);
-                Reply::default()
-            }
+            Op::ConfigDev => ethernet::configure(hca, input)?.into(),
 
             Op::QueryPort => ports::query(hca, number)?.into(),
             Op::SensePort => ports::sense(hca, number)?.into(),
-            Op::SetPort => ports::set(hca, op_modifier, number, input)?.into(),
+            Op::SetPort if op_modifier == 1 => ethernet::set(hca, number, input)?.into(),
+            Op::SetPort => ports::set(hca, number, input)?.into(),
+            Op::SetVlanFilter => ethernet::filter_vlans(hca, number, input)?.into(),
+            Op::SetMulticastFilter => ethernet::filter_multicast(hca, op_modifier, number, in_param)?.into(),
+            Op::DumpEthStats => ethernet::statistics(hca, number)?.into(),
             Op::InitPort => ports::enable(hca, number, true)?.into(),
             Op::ClosePort => ports::enable(hca, number, false)?.into(),
             Op::MadIfc => ports::mad(hca, op_modifier, number, input)?.into(),
@@ -188,6 +188,7 @@ impl Call {
             Op::Hw2SwSrq => hca.destroy_srq(number)?.into(),
             Op::ArmSrq => hca.arm_srq(number, in_param)?.into(),
             Op::ReadMcg => hca.read_group(number)?.into(),
+            Op::WriteMcg if op_modifier == 1 => hca.write_default_group(number, input)?.into(),
             Op::WriteMcg => hca.write_group(number, input)?.into(),
             Op::MgidHash => u64::from(hca.hash_gid(mgid::GID.bytes(input))).into(),
 

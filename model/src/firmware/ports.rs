@@ -3,25 +3,29 @@
 use super::queries::{port_index, reply};
 use crate::hca::Hca;
 use crate::layout::boot::{query_port, set_port, stat_cfg};
-use crate::layout::command::{hcr, status};
+use crate::layout::command::status;
 use crate::layout::mad::{port_info, smp};
 use crate::options::PortKind;
-use crate::port::{GUIDS, MAX_MTU, PKEYS, State};
+use crate::port::{GUIDS, MAX_FRAME, MAX_MTU, PKEYS, State};
 use crate::rules::{Checked, Failure, only_named_bits, ranged, require, unmodelled};
 
 const MAX_VLS: u32 = 8;
+const FORTY_GIGABIT: u64 = 0x40;
 
 /// QUERY_PORT.
 pub(super) fn query(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
     use query_port::*;
     let port = &hca.node.ports[port_index(number)?];
-    let (guid, kind) = (port.guids[0], hca.options.ports[number as usize - 1]);
+    let (guid, kind) = (port.guids[0], hca.options.port_kind(number as usize - 1));
     let values = [
         (LINK_UP, (port.state != State::Down).into()),
         (INFINIBAND, (kind != PortKind::Ethernet).into()),
         (ETHERNET, (kind != PortKind::InfiniBand).into()),
         (IB_MTU, MAX_MTU.into()),
-        (ETHERNET_MTU, 9900),
+        (SENSE_BY_DEFAULT, (kind == PortKind::Vpi).into()),
+        (SUGGESTS_ETHERNET, (kind == PortKind::Ethernet).into()),
+        (ETHERNET_MTU, MAX_FRAME.into()),
+        (ETHERNET_SPEED, if port.ethernet.is_some() { FORTY_GIGABIT } else { 0 }),
         (WIDTHS, port_info::WIDTHS_SUPPORTED.get(&port.info)),
         (LOG_GIDS, GUIDS.ilog2().into()),
         (LOG_PKEYS, PKEYS.ilog2().into()),
@@ -33,9 +37,10 @@ pub(super) fn query(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
     Ok(reply(hca, &LAYOUT, &values))
 }
 
-/// SENSE_PORT: 1 for an InfiniBand cable, 0 for none.
+/// SENSE_PORT: 0 for no cable, 1 for InfiniBand, 2 for Ethernet.
 pub(super) fn sense(hca: &Hca, number: u32) -> Checked<u64> {
-    port_index(number).map(|_| (!hca.options.unplugged).into())
+    port_index(number)
+        .map(|_| if hca.options.unplugged { 0 } else { 1 + u64::from(hca.options.ethernet_link) })
 }
 
 /// MOD_STAT_CFG's query of a port's GUID.
@@ -44,12 +49,14 @@ pub(super) fn guid(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
     Ok(reply(hca, &stat_cfg::LAYOUT, &[(stat_cfg::GUID_HIGH, guid >> 32), (stat_cfg::GUID_LOW, guid)]))
 }
 
-/// SET_PORT.
-pub(super) fn set(hca: &mut Hca, op_modifier: u8, number: u32, mailbox: &[u8]) -> Checked<()> {
-    require!(op_modifier == 0, NOT_MODELLED in hcr::OP_MODIFIER, "the model's ports are InfiniBand only");
+/// SET_PORT with op modifier 0, which makes a port InfiniBand if it can be either.
+pub(super) fn set(hca: &mut Hca, number: u32, mailbox: &[u8]) -> Checked<()> {
+    let index = port_index(number)?;
+    require!(hca.options.port_kind(index) != PortKind::Ethernet, PORT_TYPE, "the port is Ethernet only");
     only_named_bits(&set_port::LAYOUT, mailbox)?;
     unmodelled(mailbox, &[set_port::SET_PKEY_TABLE_SIZE])?;
-    let port = &mut hca.node.ports[port_index(number)?];
+    let port = &mut hca.node.ports[index];
+    require!(port.ethernet.is_none() || !port.is_enabled(), PORT_TYPE, "CLOSE_PORT must come first");
     let mut info = port.info;
     if set_port::SET_MTU_CAP.is_set(mailbox) {
         let mtu = ranged(mailbox, set_port::MTU_CAP, 1..=MAX_MTU)?;
@@ -73,7 +80,7 @@ pub(super) fn set(hca: &mut Hca, op_modifier: u8, number: u32, mailbox: &[u8]) -
         port_info::QKEY_VIOLATIONS.set(&mut info, 0_u8);
     }
     port_info::CAPABILITY_MASK.set(&mut info, set_port::CAPABILITY_MASK.get(mailbox));
-    port.info = info;
+    (port.info, port.ethernet) = (info, None);
     Ok(())
 }
 

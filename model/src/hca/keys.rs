@@ -131,7 +131,7 @@ impl Hca {
             && mpt::STATUS.get32(region) == VALID
             && mpt::PD.get32(region) == domain.pd
             && right.is_set(region)
-            && end.is_some_and(|end| end <= mpt::LENGTH.get(region));
+            && end.is_some_and(|end| end <= mpt::LENGTH.get(region) || mpt::WHOLE_SPACE.is_set(region));
         if !allowed {
             return Err(refused());
         }

@@ -20,6 +20,7 @@ pub(crate) use cq::Cqe;
 pub(crate) use icm::Area;
 pub(crate) use keys::Domain;
 pub use keys::Segment;
+pub(crate) use multicast::Protocol;
 pub(crate) use pages::Ring;
 pub(crate) use profile::Class;
 pub(crate) use srq::{MAX_RECEIVE_WQE, SrqSlot};
@@ -54,6 +55,8 @@ pub(crate) struct Objects {
     /// The EQ of each type of event.
     event_map: BTreeMap<u8, u32>,
     groups: BTreeMap<u32, Vec<u8>>,
+    /// Who gets the frames that no entry names, by WRITE_MCG's in modifier.
+    default_groups: BTreeMap<u32, Vec<u8>>,
     /// The SRQ that was made or used last: the most misleading junk for a CQE.
     recent_srqn: u32,
     /// The first of the special QPs, once software has taken them.

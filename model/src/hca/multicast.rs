@@ -3,8 +3,13 @@
 use super::Hca;
 use crate::layout::boot::init_hca;
 use crate::layout::context::mcg;
-use crate::packet::MASK_24;
+use crate::packet::{Frame, MASK_24};
 use crate::rules::{Checked, only_named_bits, ranged, require};
+
+pub(crate) enum Protocol {
+    InfiniBand = 0,
+    Ethernet = 1,
+}
 
 /// A QP that is attached to a group.
 pub(crate) struct Member {
@@ -45,24 +50,47 @@ impl Hca {
         Ok(())
     }
 
-    /// The members of an InfiniBand group.
-    pub fn group(&self, gid: &[u8]) -> Vec<Member> {
-        const BLOCK_LOOPBACK: u32 = 1 << 30;
-        let groups = &self.objects.groups;
+    /// WRITE_MCG with op modifier 1.
+    pub fn write_default_group(&mut self, in_modifier: u32, mailbox: &[u8]) -> Checked<()> {
+        let entry = &mailbox[..self.group_size(0)?];
+        require!(matches!(in_modifier & !2, 0x1_0000 | 0x2_0000), OBJECT_NUMBER, "it names no port");
+        self.objects.default_groups.insert(in_modifier, entry.to_vec());
+        Ok(())
+    }
+
+    fn find_group(&self, gid: &[u8], protocol: Protocol) -> Option<&Vec<u8>> {
+        let (groups, protocol) = (&self.objects.groups, protocol as u64);
         let chain = std::iter::successors(groups.get(&self.hash_gid(gid)), |entry| {
             Some(mcg::NEXT.get32(entry)).filter(|&next| next != 0).and_then(|next| groups.get(&next))
         });
-        let mut chain = chain.take(groups.len());
-        let Some(entry) = chain.find(|entry| mcg::GID.bytes(entry) == gid && !mcg::PROTOCOL.is_set(entry))
-        else {
-            return Vec::new();
-        };
-        let members = members(entry).iter().take(mcg::MEMBER_COUNT.get(entry) as usize);
-        members
-            .map(|&bytes| u32::from_be_bytes(bytes))
-            .map(|member| Member { qpn: member & MASK_24, blocks_loopback: member & BLOCK_LOOPBACK != 0 })
-            .collect()
+        chain
+            .take(groups.len())
+            .find(|entry| mcg::GID.bytes(entry) == gid && mcg::PROTOCOL.get(entry) == protocol)
     }
+
+    pub fn group(&self, gid: &[u8], protocol: Protocol) -> Vec<Member> {
+        self.find_group(gid, protocol).map(|entry| attached(entry)).unwrap_or_default()
+    }
+
+    /// The QPs for a frame. In the table, its destination is a GID that also names the port.
+    pub fn steer(&self, port: usize, frame: &Frame) -> Vec<Member> {
+        let (port, kind) = (port as u32 + 1, if frame.is_multicast() { 0 } else { 2 });
+        let gid = u128::from(port << 16 | kind) << 64 | u128::from(frame.destination);
+        let entry = self.find_group(&gid.to_be_bytes(), Protocol::Ethernet);
+        entry
+            .or(self.objects.default_groups.get(&(port << 16 | kind)))
+            .map(|entry| attached(entry))
+            .unwrap_or_default()
+    }
+}
+
+fn attached(entry: &[u8]) -> Vec<Member> {
+    const BLOCK_LOOPBACK: u32 = 1 << 30;
+    let members = members(entry).iter().take(mcg::MEMBER_COUNT.get(entry) as usize);
+    members
+        .map(|&bytes| u32::from_be_bytes(bytes))
+        .map(|member| Member { qpn: member & MASK_24, blocks_loopback: member & BLOCK_LOOPBACK != 0 })
+        .collect()
 }
 
 /// The places for members, which follow the GID.

@@ -197,6 +197,10 @@ impl Hca {
             array(init::DMPT_BASE, Class::Mpt, cap::DMPT_ENTRY_SIZE),
         ];
         arrays[0].entry <<= log_reads;
+        // iPXE serves no reads, and leaves their table without a place.
+        if init::RDMARC_BASE.in_place(mailbox) == 0 && init::CMPT_BASE.in_place(mailbox) == 0 {
+            arrays.remove(0);
+        }
         // Whatever the profile, cMPT is four arrays of 2^24 entries.
         for class in [Class::Qp, Class::Srq, Class::Cq, Class::Eq] {
             let part = array(init::CMPT_BASE, class, cap::CMPT_ENTRY_SIZE);

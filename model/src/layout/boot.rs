@@ -145,6 +145,7 @@ layout! {
         INFINIBAND = 0x00[24:24];
         IB_MTU = 0x00[19:16];
         ETHERNET_MTU = 0x00[15:0];
+        ETHERNET_SPEED = 0x04[23:16];
         WIDTHS = 0x04[11:8];
         LOG_GIDS = 0x04[7:4];
         LOG_PKEYS = 0x04[3:0];

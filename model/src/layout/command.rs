@@ -2,7 +2,7 @@
 
 use super::boot::*;
 use super::context::*;
-use super::{Layout, mad};
+use super::{Layout, ethernet, mad};
 
 layout! {
     /// The command register.
@@ -79,8 +79,11 @@ impl Command {
     }
 
     /// The mailbox that the command reads. A page list repeats it.
-    pub fn input(&self, op_modifier: u8) -> Option<&'static Layout> {
-        with_modifier(self.input, op_modifier)
+    pub fn input(&self, op_modifier: u8, in_modifier: u32) -> Option<&'static Layout> {
+        match (self.op, op_modifier) {
+            (Op::SetPort, 1) => Some(ethernet::set_port(in_modifier)),
+            _ => with_modifier(self.input, op_modifier),
+        }
     }
 
     /// The mailbox that the command writes.
@@ -148,6 +151,9 @@ commands! {
     HealthCheck "HW_HEALTH_CHECK" 0x50, Running..=Open, [0];
     ConfigDev "CONFIG_DEV" 0x3a, Open..=Open, [0 1] takes config_dev if 0, gives config_dev if 1;
     SetPort "SET_PORT" 0x0c, Open..=Open, [0 1] takes set_port;
+    SetVlanFilter "SET_VLAN_FLTR" 0x47, Open..=Open, [0] takes ethernet::vlan_filter;
+    SetMulticastFilter "SET_MCAST_FLTR" 0x48, Open..=Open, [0 1 2];
+    DumpEthStats "DUMP_ETH_STATS" 0x49, Open..=Open, [0], gives ethernet::ethernet_stats;
     InitPort "INIT_PORT" 0x09, Open..=Open, [0];
     ClosePort "CLOSE_PORT" 0x0a, Open..=Open, [0];
     SetNode "SET_NODE" 0x5a, Open..=Open, [0] takes set_node;
@@ -186,6 +192,6 @@ commands! {
     ToRst "2RST_QP" 0x21, Open..=Open, [2 3];
     QueryQp "QUERY_QP" 0x22, Open..=Open, [0], gives modify_qp;
     ReadMcg "READ_MCG" 0x25, Open..=Open, [0], gives mcg;
-    WriteMcg "WRITE_MCG" 0x26, Open..=Open, [0] takes mcg;
+    WriteMcg "WRITE_MCG" 0x26, Open..=Open, [0 1] takes mcg;
     MgidHash "MGID_HASH" 0x27, Open..=Open, [0 1] takes mgid;
 }

@@ -88,6 +88,7 @@ layout! {
         LENGTH = 0x18[63:0];
         LKEY = 0x20[31:0] Number;
         WINDOWS = 0x24[23:0];
+        WHOLE_SPACE = 0x28[22:22];
         MTT_REPEAT = 0x28[3:0];
         MTT_ADDRESS = 0x2c[39:0] Address;
         MTT_COUNT = 0x34[31:0];
@@ -100,7 +101,8 @@ layout! {
     /// A QP's address path.
     path, 0x2c {
         FORCE_LOOPBACK = 0x00[31:31];
-        ETHERNET_FLAGS = 0x00[30:16];
+        HAS_VLAN = 0x00[30:30];
+        ETHERNET_FLAGS = 0x00[29:16];
         DISABLE_PKEY_CHECK = 0x00[14:14];
         PKEY_INDEX = 0x00[6:0];
         COUNTER = 0x04[31:24] Number;
@@ -181,7 +183,7 @@ layout! {
         SQ_COUNTER = 0xb4[15:0];
         RATE_LIMIT = 0xbc[31:16];
         QOS_VPORT = 0xbc[7:0];
-        STRIP_VLAN = 0xc0[30:30];
+        KEEP_VLAN = 0xc0[30:30];
         SCATTER_FCS = 0xc0[29:29];
         INLINE_RECEIVE = 0xc0[25:25];
         LOG_PAGE_SIZE = 0xc8[29:24];

@@ -194,3 +194,32 @@ layout! {
         SOURCE_QPN = 0x10[23:0];
     }
 }
+
+layout! {
+    /// A request for a path, and its answer, from the start of the packet.
+    path_record, 0x100 {
+        DESTINATION = 0x40[127:0];
+        SOURCE = 0x50[127:0];
+        DESTINATION_LID = 0x60[31:16];
+        SOURCE_LID = 0x60[15:0];
+        PKEY = 0x68[15:0];
+        MTU = 0x6c[13:8];
+        RATE = 0x6c[5:0];
+        PACKET_LIFE = 0x70[29:24];
+    }
+}
+
+layout! {
+    /// A request to join or leave a multicast group, and its answer, from the start of the packet.
+    member_record, 0x100 {
+        GIVES_QKEY = 0x34[2:2];
+        GROUP = 0x38[127:0];
+        PORT = 0x48[127:0];
+        QKEY = 0x58[31:0];
+        LID = 0x5c[31:16];
+        MTU = 0x5c[13:8];
+        PKEY = 0x60[31:16];
+        RATE = 0x60[13:8];
+        ROLES = 0x68[27:24];
+    }
+}

@@ -39,6 +39,7 @@ macro_rules! layout {
 pub mod boot;
 pub mod command;
 pub mod context;
+pub mod ethernet;
 pub mod mad;
 pub mod queue;
 pub mod wqe;
@@ -228,8 +229,10 @@ mod tests {
 
     #[test]
     fn no_two_fields_share_a_bit_or_leave_their_structure() {
-        let mailboxes =
-            command::COMMANDS.iter().flat_map(|c| [c.input(0), c.output(0), c.output(2)]).flatten();
+        let mailboxes = command::COMMANDS
+            .iter()
+            .flat_map(|c| [c.input(0, 0), c.input(1, 0), c.output(0), c.output(2)])
+            .flatten();
         let others = [&queue::cqe::LAYOUT, &mad::port_info::LAYOUT, &mad::node_info::LAYOUT];
         let segments = (0..32).flat_map(|opcode| [0, 3, 7].map(|service| wqe::headers(service, opcode)));
         for layout in mailboxes.chain(others).chain(segments.flatten().copied()) {

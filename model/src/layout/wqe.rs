@@ -57,6 +57,23 @@ layout! {
 }
 
 layout! {
+    /// What a raw Ethernet QP's control segment has in place of the BlueFlame QP number. So such a QP can
+    /// use BlueFlame only if bits 7:6 of its number are clear.
+    tagging, 0x10 {
+        TAG = 0x04[31:16];
+        INSERT = 0x04[14:14];
+    }
+}
+
+layout! {
+    /// The start of a large send. The headers for each of its packets follow.
+    large_send, 0x04 {
+        PACKET_PAYLOAD = 0x00[31:16];
+        HEADER_BYTES = 0x00[15:0];
+    }
+}
+
+layout! {
     /// The control segment on QP0 and QP1, whose packet headers software builds.
     mlx, 0x10 {
         OWNER = 0x00[31:31];
@@ -78,6 +95,7 @@ layout! {
     /// A datagram's destination.
     datagram, 0x30 {
         FORCE_LOOPBACK = 0x00[31:31];
+        HAS_VLAN = 0x00[29:29];
         PORT = 0x00[25:24];
         PD = 0x00[23:0] Number;
         GRH = 0x04[23:23];

@@ -1,21 +1,26 @@
-//! The two InfiniBand ports: link state, addresses and partitions.
+//! The two ports: link state, addresses and partitions.
 
 pub(crate) mod agent;
+mod ethernet;
 mod performance;
 mod port_info;
 
 use std::time::Duration;
 
+pub(crate) use ethernet::{Ethernet, MAX_FRAME};
+
 use crate::figures::{Figures, Timing};
 use crate::layout::Field;
 use crate::layout::mad::port_info as info;
-use crate::options::Options;
-use crate::packet::Packet;
+use crate::options::{Options, PortKind};
+use crate::packet::{Gid, Packet, Route};
 
 pub(crate) const PKEYS: usize = 128;
 pub(crate) const GUIDS: usize = 128;
 /// The code of the largest MTU, 4096 bytes.
 pub(crate) const MAX_MTU: u32 = 5;
+/// The built-in manager lives on no port of these cards.
+pub(crate) const MANAGER_LID: u16 = 0x100;
 const DEFAULT_GID_PREFIX: u64 = 0xfe80 << 48;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +64,10 @@ pub(crate) struct Port {
     pub neighbour: State,
     /// PortInfo, apart from the two states.
     pub info: [u8; info::SIZE],
+    /// If that is what it speaks.
+    pub ethernet: Option<Ethernet>,
+    /// What it must speak to get a link, if it has the choice.
+    needs_ethernet: Option<bool>,
     pub pkeys: [u16; PKEYS],
     pub guids: [u64; GUIDS],
     pub changes: Vec<Change>,
@@ -80,11 +89,13 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    fn new(options: &Options, figures: &Figures, guid: u64, managed_lid: u16) -> Port {
+    fn new(options: &Options, figures: &Figures, kind: PortKind, guid: u64, managed_lid: u16) -> Port {
         Port {
             state: State::Down,
             neighbour: State::Down,
             info: port_info::at_power_on(figures.identity),
+            ethernet: (kind == PortKind::Ethernet).then(Ethernet::default),
+            needs_ethernet: (kind == PortKind::Vpi).then_some(options.ethernet_link),
             pkeys: std::array::from_fn(|index| if index == 0 { 0xffff } else { 0 }),
             guids: std::array::from_fn(|index| if index == 0 { guid } else { 0 }),
             changes: Vec::new(),
@@ -111,7 +122,8 @@ impl Port {
         }
         self.state = State::Down;
         self.enabled = enabled;
-        self.due = (enabled && self.cabled).then(|| now + self.timing.link);
+        let is_understood = self.needs_ethernet.is_none_or(|needed| needed == self.ethernet.is_some());
+        self.due = (enabled && self.cabled && is_understood).then(|| now + self.timing.link);
     }
 
     pub fn is_enabled(&self) -> bool {
@@ -120,12 +132,13 @@ impl Port {
 
     /// Ends training, or plays the subnet manager, if it is time to.
     pub fn advance(&mut self, now: Duration) {
-        /// The built-in manager lives on no port of these cards.
-        const MANAGER_LID: u16 = 0x100;
         if self.due.take_if(|due| *due <= now).is_none() {
             return;
         }
-        if self.state == State::Down {
+        if self.ethernet.is_some() {
+            self.state = State::Active;
+            self.changes.push(Change::Active);
+        } else if self.state == State::Down {
             self.state = State::Init;
             self.due = self.managed_lid.map(|_| now + self.timing.sweep);
         } else if let Some(lid) = self.managed_lid {
@@ -134,6 +147,11 @@ impl Port {
             self.state = State::Active;
             self.changes.extend([Change::Info(port_info::LID | port_info::MANAGER_LID), Change::Active]);
         }
+    }
+
+    /// The built-in manager has restarted, and asks the port to join its groups again.
+    pub fn ask_to_reregister(&mut self) {
+        self.changes.extend(self.managed_lid.map(|_| Change::Info(port_info::CLIENT_REREGISTER)));
     }
 
     /// The low bits of a LID that choose among the port's addresses.
@@ -150,21 +168,30 @@ impl Port {
         lid != 0 && self.lid(lid) == lid
     }
 
-    pub fn gid(&self, index: usize) -> [u8; 16] {
-        (u128::from(info::GID_PREFIX.get(&self.info)) << 64 | u128::from(self.guids[index % GUIDS]))
-            .to_be_bytes()
+    pub fn is_destination(&self, route: &Route) -> bool {
+        match self.ethernet.as_ref().zip(route.frame) {
+            Some((ethernet, frame)) => ethernet.owns_mac(frame.destination),
+            None => self.owns_lid(route.destination_lid),
+        }
+    }
+
+    pub fn gid(&self, index: usize) -> Gid {
+        Gid(u128::from(info::GID_PREFIX.get(&self.info)) << 64 | u128::from(self.guids[index % GUIDS]))
     }
 
     pub fn owns_gid(&self, gid: &[u8]) -> bool {
-        let gid = gid.try_into().map_or(0, u128::from_be_bytes);
+        let gid = Gid::read(gid).0;
         let (prefix, guid) = ((gid >> 64) as u64, gid as u64);
         [DEFAULT_GID_PREFIX, info::GID_PREFIX.get(&self.info)].contains(&prefix)
             && guid != 0
             && self.guids.contains(&guid)
     }
 
-    pub fn mtu(&self) -> usize {
-        128 << info::NEIGHBOUR_MTU.get(&self.info)
+    pub fn fits(&self, packet: &Packet) -> bool {
+        match &self.ethernet {
+            Some(ethernet) => packet.wire_bytes() <= ethernet.mtu,
+            None => packet.payload.len() <= 128 << info::NEIGHBOUR_MTU.get(&self.info),
+        }
     }
 
     /// Whether a packet's P_Key matches the table's: the same partition, and one of them a full member.
@@ -195,7 +222,13 @@ impl Node {
     pub fn new(options: &Options, figures: &Figures, index: usize) -> Node {
         let guid = 0x0002_c903_00c0_de00 + 0x10 * index as u64;
         let port = |number: u16| {
-            Port::new(options, figures, guid + u64::from(number), 0x10 * (index as u16 + 1) + number)
+            Port::new(
+                options,
+                figures,
+                options.port_kind(usize::from(number) - 1),
+                guid + u64::from(number),
+                0x10 * (index as u16 + 1) + number,
+            )
         };
         let mut description = [0; 64];
         let text = format!("{} (model)", figures.identity.name);

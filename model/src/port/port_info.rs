@@ -12,7 +12,7 @@ use crate::packet::FIRST_MULTICAST_LID;
 pub(super) const MANAGER_LID: u32 = 1 << 0;
 const GID_PREFIX: u32 = 1 << 1;
 pub(super) const LID: u32 = 1 << 2;
-const CLIENT_REREGISTER: u32 = 1 << 3;
+pub(super) const CLIENT_REREGISTER: u32 = 1 << 3;
 const MANAGER_SL: u32 = 1 << 4;
 
 // Physical states.

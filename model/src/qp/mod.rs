@@ -2,9 +2,12 @@
 
 mod datagram;
 mod modify;
+mod prebuilt;
+mod raw;
 mod receive;
 mod requester;
 mod responder;
+mod route;
 mod scripted;
 mod send_queue;
 mod table;
@@ -20,12 +23,11 @@ use crate::hca::{Cqe, Domain, Hca, Timer};
 use crate::layout::Field;
 use crate::layout::boot::diagnostics;
 use crate::layout::context::{PRIMARY_PATH, path, qpc};
-use crate::layout::mad::{grh, port_info};
+use crate::layout::mad::port_info;
 use crate::layout::queue::{cqe, cqe_opcode, event, syndrome};
 use crate::layout::wqe::service;
-use crate::packet::{Body, MASK_24, Packet, Route};
-use crate::port::Port;
-use crate::rules::Failure;
+use crate::packet::{Body, MASK_24, Packet};
+use crate::rules::{Checked, Failure};
 
 /// How often the card looks for receives to flush. They have no doorbell, so it must poll.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(1);
@@ -47,6 +49,9 @@ pub(crate) struct Qp {
     number: u32,
     state: State,
     service: u8,
+    /// An MLX QP is one of the special ones, a raw Ethernet one, or like QP1 without its number.
+    is_special: bool,
+    is_raw: bool,
     context: [u8; qpc::SIZE],
     sq: send_queue::SendQueue,
     rq: receive::ReceiveQueue,
@@ -85,6 +90,10 @@ impl Qp {
 
     fn is_datagram(&self) -> bool {
         matches!(self.service, service::UD | service::MLX)
+    }
+
+    fn is_mlx(&self) -> bool {
+        self.service == service::MLX
     }
 
     fn domain(&self) -> Domain {
@@ -150,7 +159,13 @@ impl Qp {
             return;
         }
         match packet.body {
-            Body::Datagram { .. } if self.is_datagram() => self.receive_datagram(hca, packet),
+            Body::Raw
+                if self.is_raw
+                    && let Some(frame) = packet.route.frame =>
+            {
+                self.receive_frame(hca, packet, frame)
+            }
+            Body::Datagram { .. } if self.is_datagram() && !self.is_raw => self.receive_datagram(hca, packet),
             Body::Request(request) if self.is_from_peer(hca, packet) => self.respond(hca, packet, request),
             Body::Response(response, _) if self.is_from_peer(hca, packet) => {
                 self.take_response(hca, packet, response)
@@ -162,10 +177,7 @@ impl Qp {
     }
 
     fn is_from_peer(&self, hca: &mut Hca, packet: &Packet) -> bool {
-        let route = &packet.route;
-        packet.service == self.service
-            && (route.force_loopback || u32::from(route.source_lid) == self.path(path::REMOTE_LID))
-            && self.check_partition(hca, packet)
+        packet.service == self.service && self.is_on_path(&packet.route) && self.check_partition(hca, packet)
     }
 
     fn check_partition(&self, hca: &mut Hca, packet: &Packet) -> bool {
@@ -178,32 +190,17 @@ impl Qp {
     }
 
     /// A packet along a connected QP's path.
-    fn packet(&self, hca: &Hca, psn: u32, body: Body, payload: Vec<u8>) -> Packet {
-        let port = &hca.node.ports[self.port()];
-        let own = &self.context[PRIMARY_PATH..];
-        let fields =
-            [path::TRAFFIC_CLASS, path::FLOW_LABEL, path::HOP_LIMIT, path::GID_INDEX, path::REMOTE_GID];
-        let route = Route {
-            port: self.port(),
-            force_loopback: path::FORCE_LOOPBACK.is_set(own),
-            management: false,
-            sl: path::SL.get(own) as u8,
-            source_lid: port.lid(path::PATH_BITS.get(own) as u16),
-            destination_lid: path::REMOTE_LID.get(own) as u16,
-            grh: path::GRH.is_set(own).then(|| global_header(port, own, fields, payload.len())),
-        };
-        let pkey = port.pkeys[path::PKEY_INDEX.get(own) as usize];
-        let qpn = self.get(qpc::REMOTE_QPN);
-        Packet {
-            route,
+    fn packet(&self, hca: &Hca, psn: u32, body: Body, payload: Vec<u8>) -> Checked<Packet> {
+        Ok(Packet {
+            route: self.connected_route(hca, payload.len())?,
             service: self.service,
-            pkey,
-            qpn,
+            pkey: hca.node.ports[self.port()].pkeys[self.path(path::PKEY_INDEX) as usize],
+            qpn: self.get(qpc::REMOTE_QPN),
             psn: psn & MASK_24,
             solicited: false,
             body,
             payload,
-        }
+        })
     }
 
     fn send(&self, hca: &mut Hca, packet: Packet) {
@@ -256,24 +253,6 @@ impl Qp {
             hca.raise_about(event::LAST_WQE, self.number);
         }
     }
-}
-
-/// The GRH of a packet, from the traffic class, flow label, hop limit, GID index and remote GID in `source`.
-fn global_header(port: &Port, source: &[u8], fields: [Field; 5], payload: usize) -> Box<[u8; grh::SIZE]> {
-    const IBA_TRANSPORT: u8 = 0x1b;
-    /// A datagram's two transport headers and its ICRC. Other packets get their length only when they are captured.
-    const OVERHEAD: usize = 12 + 8 + 4;
-    let [class, label, hops, gid_index, remote_gid] = fields;
-    let mut header = [0; grh::SIZE];
-    grh::VERSION.set(&mut header, 6_u8);
-    grh::TRAFFIC_CLASS.set(&mut header, class.get(source));
-    grh::FLOW_LABEL.set(&mut header, label.get(source));
-    grh::LENGTH.set(&mut header, (payload.next_multiple_of(4) + OVERHEAD) as u64);
-    grh::NEXT_HEADER.set(&mut header, IBA_TRANSPORT);
-    grh::HOP_LIMIT.set(&mut header, hops.get(source));
-    grh::SOURCE_GID.set_run(&mut header, &port.gid(gid_index.get(source) as usize));
-    grh::DESTINATION_GID.set_run(&mut header, remote_gid.bytes(source));
-    Box::new(header)
 }
 
 /// Only two of a card's vendor syndromes have been published.

@@ -2,6 +2,7 @@
 //! and those that the optional mask names.
 
 use super::receive::ReceiveQueue;
+use super::route::ETHERNET;
 use super::send_queue::SendQueue;
 use super::{Qp, State};
 use crate::hca::{Hca, MAX_RECEIVE_WQE};
@@ -62,6 +63,10 @@ const ADDRESS: &[Field] = &[
     path::TRAFFIC_CLASS,
     path::FLOW_LABEL,
     path::REMOTE_GID,
+    path::HAS_VLAN,
+    path::VLAN_INDEX,
+    path::ETHERNET_CONTROLS,
+    path::REMOTE_MAC,
 ];
 
 /// What only RST2INIT sets.
@@ -105,7 +110,8 @@ fn transition(op: Op) -> Transition {
     const RUNNING: u32 = ALTERNATE_PATH | ACCESS | QKEY | RNR_TIMER | MIGRATION;
     const RESPONDER: u32 = PATH | SCHEDULE | RESPONDER_READS | RNR_TIMER;
     const REQUESTER: u32 = REQUESTER_READS | RETRY_COUNT | RNR_RETRY | ACK_TIMEOUT;
-    const AT_RTR: &[Field] = &[qpc::MTU, qpc::LOG_MAX_MESSAGE, qpc::REMOTE_QPN, qpc::RECEIVE_PSN];
+    const AT_RTR: &[Field] =
+        &[qpc::MTU, qpc::LOG_MAX_MESSAGE, qpc::REMOTE_QPN, qpc::RECEIVE_PSN, qpc::ROCE_MODE];
     const AT_RTS: &[Field] = &[qpc::SEND_PSN, qpc::LOG_ACK_FREQUENCY, qpc::ROCE_ENTROPY];
     let (from, to, fields, implied, optional) = match op {
         Op::Rst2Init => (State::Init, State::Init, AT_INIT, INIT, 0),
@@ -121,6 +127,11 @@ fn transition(op: Op) -> Transition {
     Transition { from, to, fields, implied, optional }
 }
 
+fn is_raw(context: &[u8]) -> bool {
+    qpc::SERVICE.get(context) == u64::from(service::MLX)
+        && path::LINK_TYPE.at(PRIMARY_PATH).get32(context) == ETHERNET
+}
+
 impl Transition {
     /// The QP's context after this transition.
     fn apply(&self, old: &[u8; qpc::SIZE], mask: u32, mailbox: &[u8]) -> Checked<[u8; qpc::SIZE]> {
@@ -131,6 +142,13 @@ impl Transition {
             "this transition does not take bits {surplus:#x}"
         );
         let mut new = *old;
+        // `mlx4_en` gives the whole context each time, with no mask.
+        if is_raw(mailbox) && (is_raw(old) || !qpc::SERVICE.is_set(old) && self.fields == AT_INIT) {
+            unmodelled(mailbox, &[qpc::INLINE_RECEIVE, qpc::TUNNEL_MODE])?;
+            new.copy_from_slice(mailbox);
+            AT_INIT.iter().filter(|_| is_raw(old)).for_each(|field| field.copy(old, &mut new));
+            return Ok(new);
+        }
         self.fields.iter().for_each(|field| field.copy(mailbox, &mut new));
         for (_, own, of_path) in OPTIONAL.iter().filter(|(bit, ..)| (mask | self.implied) & bit != 0) {
             own.iter().for_each(|field| field.copy(mailbox, &mut new));
@@ -142,14 +160,14 @@ impl Transition {
             NOT_MODELLED in qpc::MIGRATION,
             "the model lacks path migration, so the state must be 3"
         );
-        unmodelled(mailbox, &[qpc::RSS, qpc::INLINE_RECEIVE, path::LINK_TYPE.at(PRIMARY_PATH)])?;
+        unmodelled(mailbox, &[qpc::RSS, qpc::INLINE_RECEIVE])?;
         Ok(new)
     }
 }
 
 impl Qp {
     /// RST2INIT_QP.
-    pub(super) fn new(hca: &Hca, mask: u32, mailbox: &[u8]) -> Checked<Qp> {
+    pub(super) fn new(hca: &Hca, mask: u32, mailbox: &[u8], is_special: bool) -> Checked<Qp> {
         let context = transition(Op::Rst2Init).apply(&[0; qpc::SIZE], mask, mailbox)?;
         let service = qpc::SERVICE.get(&context) as u8;
         let known = matches!(service, service::RC | service::UC | service::UD | service::XRC | service::MLX);
@@ -188,7 +206,9 @@ impl Qp {
         )?;
         // Without a receive queue Linux leaves 0xfc in that queue's size and stride.
         let mut rq = None;
-        if !uses_srq && service != service::XRC {
+        // `mlx4_en` gives each QP one queue or none, and leaves the other's size 0.
+        let is_raw = is_raw(&context);
+        if !uses_srq && service != service::XRC && (!is_raw || qpc::LOG_RQ_SIZE.is_set(&context)) {
             let log_rq_slots = ranged(&context, qpc::LOG_RQ_SIZE, 0..=log_most)?;
             let log_rq_stride = ranged(&context, qpc::LOG_RQ_STRIDE, 0..=MAX_RECEIVE_WQE.ilog2() - 4)? + 4;
             // The queues share a buffer, and the larger stride comes first.
@@ -206,15 +226,21 @@ impl Qp {
                 .map_err(|f| f.in_field(qpc::MTT_ADDRESS))?;
             rq = Some((ring, hca.check_record(&context, qpc::DOORBELL_RECORD, 4)?));
         }
-        let mut sq = SendQueue::new(sq, !qpc::SQ_NO_PREFETCH.is_set(&context));
+        let mut sq = if is_raw {
+            SendQueue::raw(sq)
+        } else {
+            SendQueue::new(sq, !qpc::SQ_NO_PREFETCH.is_set(&context))
+        };
         // Linux leaves the ring of a user's XRC target zeroed: it is never rung.
-        if !is_target {
+        if !is_target && !is_raw {
             sq.check_prepared(hca)?;
         }
         Ok(Qp {
             number: qpc::QPN.get32(&context),
             state: State::Init,
             service,
+            is_special,
+            is_raw,
             context,
             sq,
             rq: ReceiveQueue::new(rq),
@@ -258,7 +284,7 @@ impl Qp {
             return Err(Failure::Code(status::BAD_RESOURCE_STATE));
         }
         let context = transition.apply(&self.context, mask, mailbox)?;
-        if transition.to != State::Init {
+        if transition.to != State::Init && !self.is_raw {
             ranged(&context, qpc::MTU, 1..=MAX_MTU)?;
             ranged(&context, qpc::LOG_MAX_MESSAGE, 8..=hca.figures.cap(dev_cap::LOG_MAX_MESSAGE))?;
             ranged(
@@ -266,12 +292,16 @@ impl Qp {
                 qpc::LOG_RESPONDER_READS,
                 0..=hca.objects.profile.get(init_hca::LOG_READS_PER_QP),
             )?;
-            if self.service == service::MLX {
+            if self.is_special {
                 // The special QPs alternate between the ports.
                 ranged(&context, path::PORT.at(PRIMARY_PATH), self.number % 2..=self.number % 2)?;
             }
         }
-        (self.context, self.state) = (context, transition.to);
+        let before = std::mem::replace(&mut self.context, context);
+        if matches!(op, Op::Init2Rtr | Op::Sqd2Sqd) {
+            self.check_path(hca).inspect_err(|_| self.context = before)?;
+        }
+        self.state = transition.to;
         match op {
             Op::Init2Rtr => self.responder.expected = self.get(qpc::RECEIVE_PSN),
             Op::Rtr2Rts => self.start_requester(),

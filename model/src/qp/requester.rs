@@ -93,8 +93,11 @@ impl Qp {
             return false;
         };
         work.error = outcome.err().map(|failure| self.syndrome(hca, failure));
-        let packets =
-            if work.is_local() || work.error.is_some() { 0 } else { work.len.div_ceil(self.mtu()).max(1) };
+        let packets = if work.is_local() || work.error.is_some() {
+            0
+        } else {
+            work.len.div_ceil(work.segmentation().map_or(self.mtu(), |(_, most)| most)).max(1)
+        };
         let requester = &mut self.requester;
         work.psns = requester.next..requester.next + u64::from(packets);
         requester.next = work.psns.end;
@@ -145,10 +148,10 @@ impl Qp {
     /// The packet at the cursor, and the number of PSNs that it uses.
     fn next_packet(&self, hca: &Hca, work: &Work) -> Checked<(Packet, u64)> {
         let psn = self.requester.cursor;
-        if self.is_datagram() {
-            return Ok((self.datagram(hca, work, psn as u32 & MASK_24)?, 1));
-        }
         let nth = psn - work.psns.start;
+        if self.is_datagram() {
+            return Ok((self.datagram(hca, work, nth as u32, psn as u32 & MASK_24)?, 1));
+        }
         let offset = nth as u32 * self.mtu();
         let (mut operation, mut psns, mut payload) = (work.operation(), 1, Vec::new());
         match &mut operation {
@@ -172,7 +175,7 @@ impl Qp {
             srqn: control::SRQN.get32(&work.wqe),
             trailer: if last { work.trailer() } else { Trailer::None },
         };
-        let mut packet = self.packet(hca, psn as u32, Body::Request(request), payload);
+        let mut packet = self.packet(hca, psn as u32, Body::Request(request), payload)?;
         packet.solicited = last && control::SOLICITED.is_set(&work.wqe);
         Ok((packet, psns))
     }

@@ -64,7 +64,10 @@ impl Qp {
 
     fn reply(&self, hca: &mut Hca, psn: u32, response: Response, payload: Vec<u8>) {
         if self.is_reliable() {
-            self.send(hca, self.packet(hca, psn, Body::Response(response, self.responder.messages), payload));
+            let packet = self.packet(hca, psn, Body::Response(response, self.responder.messages), payload);
+            if let Some(packet) = hca.note(packet, format_args!("QP {:#x}", self.number)) {
+                self.send(hca, packet);
+            }
         }
     }
 

@@ -34,6 +34,8 @@ pub(super) struct SendQueue {
     ahead: u32,
     /// Whether stamps are checked.
     stamped: bool,
+    /// A WQE may take several slots, as `mlx4_en`'s do.
+    spans: bool,
     prefetched: Vec<Prefetched>,
 }
 
@@ -47,13 +49,25 @@ impl SendQueue {
             used: false,
             ahead,
             stamped: prefetch,
+            spans: false,
             prefetched: Vec::new(),
         }
     }
 
+    /// `mlx4_en` prepares its ring only once the QP is ready, and stamps in its own way.
+    pub fn raw(ring: Ring) -> SendQueue {
+        SendQueue { spans: true, ..SendQueue::new(ring, false) }
+    }
+
+    /// Reads bytes of a WQE that lie within one block.
+    fn read(&self, hca: &Hca, index: u32, offset: usize, into: &mut [u8]) -> Checked<()> {
+        let stride = self.ring.stride();
+        hca.read_slot(self.ring, index.wrapping_add((offset / stride) as u32), offset % stride, into)
+    }
+
     fn first_dword(&self, hca: &Hca, index: u32, offset: usize) -> Checked<[u8; 4]> {
         let mut dword = [0; 4];
-        hca.read_slot(self.ring, index, offset, &mut dword)?;
+        self.read(hca, index, offset, &mut dword)?;
         fence(Ordering::Acquire);
         Ok(dword)
     }
@@ -94,7 +108,7 @@ impl SendQueue {
             return Ok(None);
         }
         bytes[..4].copy_from_slice(&first);
-        hca.read_slot(self.ring, index, offset + 4, &mut bytes[4..])?;
+        self.read(hca, index, offset + 4, &mut bytes[4..])?;
         Ok(Some(bytes))
     }
 
@@ -109,10 +123,11 @@ impl SendQueue {
         hca.read_slot(self.ring, index, 0, &mut wqe)?;
         let (size, stride) = (control::SIZE_16.get(&wqe) as usize * 16, self.ring.stride());
         require!(
-            (16..=stride).contains(&size),
+            size >= 16 && (size <= stride || self.spans),
             WQE_FORMAT in control::SIZE_16,
             "WQE {index:#x} has {size} bytes in a slot of {stride}"
         );
+        self.next = index.wrapping_add(size.div_ceil(stride) as u32);
         for offset in (BLOCK..size).step_by(BLOCK) {
             let block = self.block(hca, index, offset)?;
             require!(block.is_some(), WQE_FORMAT, "byte {offset} of WQE {index:#x} is still stamped");
@@ -194,8 +209,10 @@ impl Qp {
     pub fn blueflame(&mut self, hca: &mut Hca, uar: u32, wqe: &[u8]) -> Checked<()> {
         self.ring(hca, uar)?;
         if control::BLUEFLAME_INDEX.get(wqe) as u16 == self.sq.next as u16 {
-            let mut posted = vec![0; wqe.len().min(self.sq.ring.stride())];
-            hca.read_slot(self.sq.ring, self.sq.next, 0, &mut posted)?;
+            let mut posted = vec![0; wqe.len()];
+            for (nth, unit) in posted.chunks_mut(16).enumerate() {
+                self.sq.read(hca, self.sq.next, nth * 16, unit)?;
+            }
             require!(
                 posted == wqe,
                 DOORBELL,

@@ -6,6 +6,7 @@ use super::Qp;
 use crate::hca::{Class, Hca};
 use crate::layout::command::Op;
 use crate::layout::context::{QP_CONTEXT, modify_qp, qpc};
+use crate::layout::ethernet::rss;
 use crate::layout::wqe::service;
 use crate::packet::MASK_24;
 use crate::rules::{self, Checked, only_named_bits, ranged, require};
@@ -53,7 +54,14 @@ impl Qps {
     pub fn modify(&mut self, hca: &mut Hca, op: Op, in_modifier: u32, mailbox: &[u8]) -> Checked<()> {
         const ANNOUNCE_DRAINED: u32 = 1 << 31;
         let qpn = if op == Op::Rts2Sqd { in_modifier & !ANNOUNCE_DRAINED } else { in_modifier };
-        only_named_bits(&modify_qp::LAYOUT, mailbox)?;
+        let mut plain = mailbox.to_vec();
+        if qpc::RSS.is_set(&mailbox[QP_CONTEXT..]) {
+            rss::LAYOUT
+                .fields()
+                .iter()
+                .for_each(|(_, field)| field.copy(&[0; rss::SIZE], &mut plain[QP_CONTEXT..]));
+        }
+        only_named_bits(&modify_qp::LAYOUT, &plain)?;
         let (optional, context) = (modify_qp::OPTIONAL.get32(mailbox), &mailbox[QP_CONTEXT..]);
         match self.named(hca, qpn)? {
             Some(qp) => qp.modify(hca, op, optional, context, qpn != in_modifier),
@@ -65,12 +73,7 @@ impl Qps {
                     hca.objects.special_qps.is_some_and(|base| (base..base + SPECIAL_BLOCK).contains(&qpn));
                 let mlx = qpc::SERVICE.get(context) == u64::from(service::MLX);
                 require!(!special || mlx, FIELD_RANGE in qpc::SERVICE, "a special QP must be of type MLX");
-                require!(
-                    special || !mlx,
-                    NOT_MODELLED in qpc::SERVICE,
-                    "an MLX QP that CONF_SPECIAL_QP did not name"
-                );
-                let qp = Qp::new(hca, optional, context)?;
+                let qp = Qp::new(hca, optional, context, special)?;
                 qp.hold_queues(hca, 1);
                 self.table.insert(slot(hca, qpn), Box::new(qp));
                 Ok(())
@@ -82,7 +85,9 @@ impl Qps {
     pub fn reset(&mut self, hca: &mut Hca, qpn: u32) -> Checked<()> {
         let qp =
             self.named(hca, qpn)?.ok_or_else(|| rules::QP_TRANSITION.broken("the QP is already in RESET"))?;
-        hca.check_ring(qp.sq.ring)?;
+        if !qp.is_raw {
+            hca.check_ring(qp.sq.ring)?;
+        }
         qp.hold_queues(hca, -1);
         self.table.remove(slot(hca, qpn));
         Ok(())

@@ -6,7 +6,7 @@ use crate::hca::{Domain, Hca, Segment};
 use crate::layout::Field;
 use crate::layout::context::{mpt, qpc};
 use crate::layout::queue::{cqe, syndrome};
-use crate::layout::wqe::{self, atomic, control, data, invalidate, opcode, remote, service};
+use crate::layout::wqe::{self, atomic, control, data, invalidate, large_send, opcode, remote, service};
 use crate::observer::Event;
 use crate::packet::{Atomic, Operation, Remote, Trailer};
 use crate::rules::{self, Checked, Failure, only_named_bits, require};
@@ -17,6 +17,8 @@ pub(super) struct Work {
     pub wqe: Vec<u8>,
     /// Where its gather list or inline data starts.
     data: usize,
+    /// Where the headers of a large send are, and the most payload after each.
+    large: Option<(std::ops::Range<usize>, u32)>,
     pub len: u32,
     /// Its packets' PSNs, which here never wrap. A local operation has none.
     pub psns: std::ops::Range<u64>,
@@ -51,6 +53,21 @@ impl Work {
     /// The `nth` 16 bytes of the WQE, and all after them.
     pub fn segment(&self, nth: usize) -> &[u8] {
         self.wqe.get(nth * 16..).unwrap_or_default()
+    }
+
+    /// The headers that each packet of a large send starts with, and the most payload after them.
+    pub fn segmentation(&self) -> Option<(&[u8], u32)> {
+        self.large.clone().map(|(headers, most)| (&self.wqe[headers], most))
+    }
+
+    /// Finds the headers of a large send, which come before its data.
+    fn find_headers(&mut self) -> Checked<()> {
+        let (start, segment) = (self.data + large_send::SIZE, &self.wqe[self.data..]);
+        let headers = start..start + large_send::HEADER_BYTES.get(segment) as usize;
+        let most = rules::ranged(segment, large_send::PACKET_PAYLOAD, 1..=u32::MAX)?;
+        require!(headers.end <= self.wqe.len(), WQE_FORMAT in large_send::HEADER_BYTES, "they leave the WQE");
+        (self.data, self.large) = (headers.end.next_multiple_of(16), Some((headers, most)));
+        Ok(())
     }
 
     pub fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
@@ -137,6 +154,7 @@ fn offers(service: u8, opcode: u8) -> Option<bool> {
         opcode::WRITE | opcode::WRITE_WITH_IMMEDIATE | opcode::FAST_REGISTER | opcode::LOCAL_INVALIDATE => {
             connected
         }
+        opcode::LSO => !connected,
         opcode::SEND_WITH_INVALIDATE | opcode::READ | opcode::COMPARE_SWAP | opcode::FETCH_ADD => reliable,
         opcode::MASKED_COMPARE_SWAP | opcode::MASKED_FETCH_ADD => reliable,
         _ => return None,
@@ -158,7 +176,7 @@ impl Qp {
     fn check(&self, hca: &Hca, work: &mut Work) -> Checked<()> {
         let (index, opcode) = (work.index, work.opcode());
         require!(
-            !matches!(opcode, opcode::LSO | opcode::BIND_WINDOW),
+            opcode != opcode::BIND_WINDOW,
             NOT_MODELLED in control::OPCODE,
             "opcode {opcode:#x}"
         );
@@ -173,9 +191,7 @@ impl Qp {
             WQE_FORMAT in control::COMPLETION,
             "a completion takes both bits"
         );
-        if self.service == service::UD {
-            rules::unmodelled(&work.wqe, &[control::CHECKSUMS])?;
-        }
+
         work.data = wqe::headers(self.service, opcode).iter().map(|header| header.size).sum();
         require!(
             work.data <= work.wqe.len(),
@@ -185,7 +201,9 @@ impl Qp {
         if opcode == opcode::FAST_REGISTER {
             only_named_bits(&wqe::fast_register::LAYOUT, &work.wqe[control::SIZE..work.data])?;
         }
-        if work.is_local() {
+        if opcode == opcode::LSO {
+            work.find_headers()?;
+        } else if work.is_local() {
             return Ok(());
         }
 
@@ -211,8 +229,11 @@ impl Qp {
             }
         }
         // An MLX WQE's length includes the packet's headers.
-        let too_long = self.service != service::MLX && total > 1 << self.get(qpc::LOG_MAX_MESSAGE)
-            || self.is_datagram() && total > self.mtu().into()
+        let packet =
+            work.segmentation().map_or(total, |(headers, most)| headers.len() as u64 + u64::from(most));
+        let too_long = total > u32::MAX.into()
+            || !self.is_mlx() && total > 1 << self.get(qpc::LOG_MAX_MESSAGE)
+            || self.is_datagram() && packet > self.mtu().into()
             || work.fetches() && opcode != opcode::READ && total != 8;
         if too_long {
             return Err(Failure::Code(syndrome::LOCAL_LENGTH));

@@ -4,9 +4,9 @@ use std::hash::BuildHasher;
 
 use anyhow::{Context, Result};
 use mlx4_vfio::{
-    AddressHandle, CompletionQueue, Destination, GlobalRoute, PostError, ProtectionDomain, QpAttributes, Qpn,
-    QueuePair, RcQp, Receives, Region, SendQueueConfig, SendRequest, Srq, UcQp, UdQp, XrcDomain,
-    XrcInitiator, XrcTarget,
+    AddressHandle, CompletionQueue, Destination, PostError, ProtectionDomain, QpAttributes, Qpn, QueuePair,
+    RcQp, Receives, Region, SendQueueConfig, SendRequest, Srq, UcQp, UdQp, XrcDomain, XrcInitiator,
+    XrcTarget,
 };
 
 use super::buffers::{Layout, Rotor};
@@ -122,9 +122,7 @@ impl Channel {
         let mut attributes = path.remote_lid(theirs.lid).remote_qpn(theirs.qpn).qkey(QKEY);
         attributes = attributes.send_psn(ours.psn).receive_psn(theirs.psn);
         attributes = attributes.reads_served(ours.reads).reads_outstanding(theirs.reads.clamp(1, 128));
-        attributes.global_route = path.global_route.zip(theirs.gid).map(|(route, gid)| {
-            GlobalRoute::to(gid).source_index(route.source_index).hop_limit(route.hop_limit)
-        });
+
         self.qps[nth].common().connect(&attributes)?;
         if let Qp::Ud(_, way) = &mut self.qps[nth] {
             *way = Some(AddressHandle::new(

@@ -52,7 +52,7 @@ impl Record {
         let widths = [&[4, 4, 6, 6, 8, 16], gid_widths, &[8]].concat();
         let parse = || -> Result<Self> {
             let fields = hex_fields(text.trim_end_matches(['\0', ':']), &widths)?;
-            ensure!((1..=0xbfff).contains(&fields[0]), "its LID is no port's");
+            ensure!((u128::from(!has_gid)..=0xbfff).contains(&fields[0]), "its LID is no port's");
             Ok(Self {
                 lid: fields[0] as u16,
                 reads: u8::try_from(fields[1]).context("it serves too many reads")?,

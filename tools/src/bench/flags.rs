@@ -67,7 +67,7 @@ pub struct Args {
     #[command(flatten)]
     pub(super) peer: PeerArgs,
     /// Run both ends on one port of one card
-    #[arg(long, conflicts_with = "host")]
+    #[arg(long, conflicts_with_all = ["host", "ipoib"])]
     pub(super) loopback: bool,
     #[command(flatten)]
     pub(super) work: Work,
@@ -168,12 +168,13 @@ pub(super) struct PathFlags {
     /// The service level
     #[arg(short = 'S', long, default_value_t = 0, value_parser = value_parser!(u8).range(..=15))]
     pub(super) sl: u8,
-    /// Send a GRH, from this GID of the port. Both ends need it, or neither
-    #[arg(short = 'x', long, value_name = "INDEX", value_parser = value_parser!(u8).range(..=127))]
-    pub(super) gid_index: Option<u8>,
+
     /// The GRH's hop limit
-    #[arg(short = 'L', long = "hop_limit", default_value_t = 255, requires = "gid_index")]
+    #[arg(short = 'L', long = "hop_limit", default_value_t = 255)]
     pub(super) hop_limit: u8,
+    /// The GRH's traffic class
+    #[arg(long, default_value_t = 0)]
+    pub(super) tclass: u8,
     /// The partition, by its place in the port's table
     #[arg(long = "pkey_index", default_value_t = 0, value_parser = value_parser!(u8).range(..=127))]
     pub(super) pkey_index: u8,

@@ -28,9 +28,10 @@ use mlx4_vfio::{Device, Locator};
 use crate::link::Link;
 use crate::machine::{Cores, pin_to};
 use crate::results::{Recorder, System};
-use crate::socket::Peer;
+use crate::socket::{Meeting, Peer};
 use crate::terminal::Usage;
 use crew::Crew;
+use flags::Connection;
 use plan::{Plan, Side};
 use sheet::Sheet;
 use watch::Clock;
@@ -43,12 +44,13 @@ pub fn run(args: &Args) -> Result<()> {
     let clock = Clock::new();
 
     let mut document = None;
-    let outcome = args.card.run(
+    let outcome = args.card.with_management(meeting.as_ref().is_some_and(Meeting::needs_management)).run(
         |least| plan.profile(least),
         |device, origin| {
             plan.check_limits(device.capabilities(), ends)?;
             let (peer, link) = match &meeting {
                 Some(meeting) => {
+                    args.link.advertise(device, plan.connection == Connection::Ud)?;
                     let (peer, link) = meeting.meet_and_link(device, origin.model, &args.link)?;
                     (Some(peer), link)
                 }

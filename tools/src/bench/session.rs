@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use mlx4_vfio::{Device, GlobalRoute, Mtu, ProtectionDomain, QpAttributes, Srqn};
+use mlx4_vfio::{Device, Mtu, ProtectionDomain, QpAttributes, Srqn};
 
 use super::bandwidth::{self, Tally};
 use super::buffers::remote_access;
@@ -45,7 +45,7 @@ pub(super) fn run(
     mut sheet: Option<&mut Sheet<'_>>,
 ) -> Result<()> {
     let mut exchange = Exchange { peer, side };
-    let is_ours = exchange.greet(&terms(&plan, args.path.gid_index.is_some(), args.style.gbits))?;
+    let is_ours = exchange.greet(&terms(&plan, link.gid().is_some(), args.style.gbits))?;
     ensure!(
         is_ours || !plan.verify,
         "--verify needs mlx4ctl at both ends, since perftest sends no known payload"
@@ -91,7 +91,7 @@ impl<'a> Session<'a> {
             )?);
         }
 
-        let (gid, halves) = (link.gid(device, flags.gid_index)?, 1 + usize::from(plan.has_qp_pairs()));
+        let (gid, halves) = (link.gid(), 1 + usize::from(plan.has_qp_pairs()));
         for nth in 0..halves {
             for Lane { channels, srq, layout, .. } in &mut self.lanes {
                 let srqn =
@@ -107,14 +107,15 @@ impl<'a> Session<'a> {
         }
         self.theirs = self.exchange.records(&self.ours)?;
         if !self.args.loopback {
-            link.check_peer(self.theirs[0].lid)?;
+            link.check_peer(self.theirs[0].lid, self.theirs[0].gid)?;
         }
 
         let mut path = link.attributes().mtu(mtu).service_level(flags.sl).pkey_index(flags.pkey_index);
         path =
             path.ack_timeout(flags.qp_timeout).retries(flags.retry_count).remote_access(remote_access(plan));
-        if let Some((gid, index)) = gid.zip(flags.gid_index) {
-            path = path.global_route(GlobalRoute::to(gid).source_index(index).hop_limit(flags.hop_limit));
+        if let Some(gid) = self.theirs[0].gid {
+            path =
+                path.global_route(link.route_to(gid)?.hop_limit(flags.hop_limit).traffic_class(flags.tclass));
         }
         self.connect_channels(&pd, path, halves)?;
         self.lanes.iter_mut().try_for_each(Lane::fill)?;

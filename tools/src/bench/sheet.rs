@@ -136,7 +136,7 @@ impl<'a> Sheet<'a> {
             post_list: plan.post_list,
             cq_moderation: plan.cq_mod,
             mtu: mtu.bytes(),
-            link_type: "IB".into(),
+            link_type: if self.link.roce.is_some() { "Ethernet" } else { "IB" }.into(),
             inline: plan.inline,
             reads: plan.reads.into(),
             threads: plan.threads,

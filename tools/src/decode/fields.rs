@@ -136,9 +136,9 @@ fn raw(bytes: &[u8]) -> Vec<Value> {
     )
 }
 
-pub fn input(opcode: u16, op_modifier: u8, mailbox: &[u8]) -> Vec<Value> {
+pub fn input(opcode: u16, op_modifier: u8, in_modifier: u32, mailbox: &[u8]) -> Vec<Value> {
     let command = Command::by_opcode(opcode);
-    match command.and_then(|command| command.input(op_modifier)) {
+    match command.and_then(|command| command.input(op_modifier, in_modifier)) {
         Some(layout) if command.is_some_and(Command::takes_pages) => {
             mailbox.chunks(layout.size).flat_map(|page| structure("page.", layout, page)).collect()
         }

@@ -104,7 +104,7 @@ fn parse_call(opcode: u16, words: &[&str], memory: Option<u64>) -> Result<Step> 
     }
     ensure!(op_modifier < 16, "op= has four bits");
     let command = Command::by_opcode(opcode);
-    let layout = command.and_then(|command| command.input(op_modifier));
+    let layout = command.and_then(|command| command.input(op_modifier, in_modifier.unwrap_or(0)));
     if param.is_none() {
         input.resize(input.len().max(layout.map_or(0, |layout| layout.size)), 0);
     }
@@ -162,7 +162,7 @@ impl Shell<'_> {
                 ))?;
             }
             Step::Help(Some(command)) => {
-                let fields = command.input(0).map(|layout| layout.fields()).unwrap_or_default();
+                let fields = command.input(0, 0).map(|layout| layout.fields()).unwrap_or_default();
                 let names: Vec<_> = fields.iter().map(|(name, _)| name.as_str()).collect();
                 let mailbox = if names.is_empty() { "no mailbox".into() } else { names.join(" ") };
                 print(format_args!("{} is {:#x}, and takes {mailbox}", command.name, command.opcode))?;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mlx4_vfio::{
-    Completion, CompletionQueue, Device, Gid, GlobalRoute, QpAttributes, QueuePair, Region, SendQueueConfig,
-    SendRequest, Srq, SrqConfig, XrcInitiator, XrcTarget,
+    Completion, CompletionQueue, Device, Gid, QpAttributes, QueuePair, Region, SendQueueConfig, SendRequest,
+    Srq, SrqConfig, XrcInitiator, XrcTarget,
 };
 
 use super::{Address, Args};
@@ -46,7 +46,6 @@ pub(super) struct Game<'a> {
 impl<'a> Game<'a> {
     pub(super) fn new(device: &'a Device, args: &'a Args, link: &'a Link, count: u16) -> Result<Self> {
         let (pd, domain, count) = (device.protection_domain()?, device.xrc_domain()?, u32::from(count));
-        let gid = link.gid(device, args.gid_idx)?;
         let buffer = Region::new(&pd, args.size as usize)?;
         let (receive_cq, send_cq) =
             (device.completion_queue(count)?, device.completion_queue(count * 2 * SIGNAL_EVERY)?);
@@ -58,7 +57,7 @@ impl<'a> Game<'a> {
             Ok(Connection { initiator, target, psn, remote: None, sent: 0, unsignaled: 0 })
         };
         let connections = (0..count).map(connection).collect::<Result<_>>()?;
-        let gid = gid.unwrap_or_default();
+        let gid = link.gid().unwrap_or_default();
         let mut game =
             Self { device, args, link, gid, buffer, send_cq, receive_cq, srq, connections, awaited: 0 };
         (0..count).try_for_each(|_| game.post_receive())?;
@@ -94,9 +93,7 @@ impl<'a> Game<'a> {
             .send_psn(connection.psn)
             .receive_psn(remote.psn);
         if remote.gid != Gid::default() {
-            let route =
-                GlobalRoute::to(remote.gid).source_index(self.args.gid_idx.unwrap_or(0)).hop_limit(HOP_LIMIT);
-            attributes = attributes.global_route(route);
+            attributes = attributes.global_route(self.link.route_to(remote.gid)?.hop_limit(HOP_LIMIT));
         }
         connection.target.connect(&attributes.remote_qpn(remote.initiator))?;
         connection.initiator.connect(&attributes.remote_qpn(remote.target))?;

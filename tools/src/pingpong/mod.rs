@@ -6,7 +6,7 @@ mod game;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use mlx4_vfio::{Device, Mtu};
+use mlx4_vfio::{Device, Gid, Mtu};
 use serde_json::json;
 
 use crate::card::{CardArgs, Origin};
@@ -19,6 +19,7 @@ use game::Game;
 const END: &[u8; 4] = b"END\0";
 
 #[derive(clap::Args)]
+#[command(mut_arg("gid_index", |arg| arg.visible_short_alias('g').visible_alias("gid-idx")))]
 pub struct Args {
     #[command(flatten)]
     peer: PeerArgs,
@@ -40,9 +41,7 @@ pub struct Args {
     /// Sleep on interrupts, and do not spin
     #[arg(short, long)]
     events: bool,
-    /// Send a GRH, from this GID of the port
-    #[arg(short, long, value_name = "INDEX")]
-    gid_idx: Option<u8>,
+
     /// Print one JSON document
     #[arg(long)]
     json: bool,
@@ -60,8 +59,10 @@ impl Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let meeting = args.peer.prepare()?;
-    let (origin, link, round_trips) =
-        args.card.run(|profile| profile, |device, origin| play(args, device, origin, &meeting))?;
+    let (origin, link, round_trips) = args
+        .card
+        .with_management(meeting.needs_management())
+        .run(|profile| profile, |device, origin| play(args, device, origin, &meeting))?;
     if !args.json {
         return print("success");
     }
@@ -76,6 +77,7 @@ fn play(args: &Args, device: &Device, origin: Origin, meeting: &Meeting) -> Resu
     let limit = device.capabilities().max_message_bytes;
     ensure!(args.size <= limit, "--size is {}, but the card's limit is {limit}", args.size);
     args.say(&origin)?;
+    args.link.advertise(device, false)?;
     let (first, link) = meeting.meet_and_link(device, origin.model, &args.link)?;
     link.check_mtu(args.mtu)?;
     args.say(&link)?;
@@ -89,7 +91,7 @@ fn play(args: &Args, device: &Device, origin: Origin, meeting: &Meeting) -> Resu
             peer.send(&local.encode())?;
         }
         let remote = Address::decode(&peer.receive(RECORD_BYTES, "its address")?)?;
-        link.check_peer(remote.lid)?;
+        link.check_peer(remote.lid, Some(remote.gid).filter(|&gid| gid != Gid::default()))?;
         game.connect(index, remote)?;
         if is_server {
             peer.send(&local.encode())?;

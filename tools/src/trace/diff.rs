@@ -46,7 +46,7 @@ impl Summary {
                 |roles: &HashMap<u32, String>, qpn| roles.get(&qpn).map_or("unknown".into(), String::clone);
             match record.event {
                 Event::Command { name, opcode, op_modifier, in_modifier, in_param, mut mailbox } => {
-                    let mut values = fields::input(opcode, op_modifier, &mailbox.0);
+                    let mut values = fields::input(opcode, op_modifier, in_modifier, &mailbox.0);
                     values.push(Value::new("op_modifier", Kind::Value, op_modifier.into()));
                     // Elsewhere it is an address.
                     if matches!(&*name, "MAP_EQ" | "ARM_SRQ") {

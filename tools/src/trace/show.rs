@@ -40,7 +40,7 @@ fn describe(event: &Event, op_modifier: u8) -> (&str, String, Vec<Value>) {
                 "{name} op_modifier={op_modifier} in_modifier={in_modifier:#x} in_param={:#x}",
                 in_param.value()
             ),
-            fields::input(*opcode, *op_modifier, &mailbox.0),
+            fields::input(*opcode, *op_modifier, *in_modifier, &mailbox.0),
         ),
         Event::Reply { opcode, status, out_param, mailbox } => (
             "reply",

@@ -3,14 +3,14 @@
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32};
 
+use super::Mad;
 use crate::cmd::opcode::MAD_IFC;
 use crate::cmd::{Channel, Command};
-use crate::cq::DatagramSource;
 use crate::error::Result;
 
 layout! {
     /// The fields after `attribute` are those of a directed route.
-    pub(super) struct Mad[256] {
+    pub(super) struct Packet[256] {
         0x00 => base_version: u8,
         0x01 => class: u8,
         0x03 => method: u8,
@@ -26,7 +26,7 @@ layout! {
 layout! {
     /// MAD_IFC's mailbox for a packet from the wire. The firmware needs the sender, to report a wrong key.
     struct WirePacket[0x200] {
-        0x000 => mad: Mad,
+        0x000 => mad: Packet,
         0x100 => local_qpn: U32,
         0x108 => remote_qpn: U32,
         /// In bits 7:4.
@@ -54,10 +54,27 @@ pub(super) const PERMISSIVE_LID: u16 = 0xffff;
 /// The variant of MAD_IFC that checks keys and takes a [`WirePacket`].
 const FROM_THE_WIRE: u8 = 4;
 
-impl Mad {
+pub(super) fn is_subnet_class(class: u8) -> bool {
+    matches!(class, LID_ROUTED | DIRECTED_ROUTE)
+}
+
+impl Packet {
     /// The firmware sends its traps to us, from LID 0, for us to pass on to the manager.
-    pub(super) fn is_own_trap(&self, source: &DatagramSource) -> bool {
+    pub(super) fn is_own_trap(&self, source: &Mad) -> bool {
         self.method == TRAP && source.lid == 0
+    }
+
+    /// Whether it is for one of the firmware's agents.
+    pub(super) fn is_for_firmware(&self) -> bool {
+        match is_subnet_class(self.class) {
+            true => matches!(self.method, GET | SET | TRAP_REPRESS) && self.attribute != SM_INFO,
+            false => matches!(self.method, GET | SET) && FIRMWARE_CLASSES.contains(&self.class),
+        }
+    }
+
+    /// Whether a subnet manager changes the port by it.
+    pub(super) fn is_change(&self) -> bool {
+        is_subnet_class(self.class) && self.method == SET
     }
 
     /// The reply to a packet that came to QP0 or QP1, if it needs one.
@@ -66,9 +83,9 @@ impl Mad {
         channel: &Channel,
         port: u8,
         qp: u32,
-        source: &DatagramSource,
+        source: &Mad,
     ) -> Result<Option<Self>> {
-        let for_subnet = matches!(self.class, LID_ROUTED | DIRECTED_ROUTE);
+        let for_subnet = is_subnet_class(self.class);
         let wants_reply = matches!(self.method, GET | SET);
         let is_ours = self.base_version == 1
             && for_subnet == (qp == 0)
@@ -76,10 +93,9 @@ impl Mad {
         if !is_ours || self.class == DIRECTED_ROUTE && !self.end_directed_route(port) {
             return Ok(None);
         }
-        let firmware_knows =
-            if for_subnet { self.attribute != SM_INFO } else { FIRMWARE_CLASSES.contains(&self.class) };
+
         let mut reply = Self { method: GET_RESPONSE, status: UNSUPPORTED.into(), ..self };
-        if firmware_knows {
+        if self.is_for_firmware() {
             let packet = WirePacket {
                 mad: self,
                 local_qpn: qp.into(),

@@ -1,0 +1,181 @@
+//! IP over InfiniBand (IPoIB): a TUN interface that talks to Linux's `ib_ipoib`, for IPv4 and IPv6.
+//!
+//! An interface has its own PD, CQ and copy of the device's events, so it can run beside any other queues. It keeps up
+//! to 4096 neighbours and as many paths, 128 groups, and 128 connections in each direction. Up to 256 packets wait
+//! for one of those, for 3 s.
+//!
+//! It reads the host's addresses, groups and main routing table about once a second, in the network namespace
+//! where it was started. So start it there, and do not move it.
+
+mod address;
+mod buffers;
+mod connected;
+mod datagrams;
+mod engine;
+mod fabric;
+mod host;
+mod neighbours;
+mod packet;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+pub use address::LinkAddress;
+use engine::Link;
+use host::{Host, Tun};
+pub use ipnet::IpNet;
+use mlx4_vfio::Device;
+
+use crate::cm::ConnectionManager;
+use crate::error::{Error, Result};
+use crate::sa::{DEFAULT_PKEY, SubnetAdmin};
+use crate::service::{Worker, lock};
+
+/// What an [`Interface`] is to be.
+#[derive(Clone, Debug)]
+pub struct Config {
+    name: String,
+    addresses: Vec<IpNet>,
+    pkey: u16,
+    manager: Option<ConnectionManager>,
+    idle_time: Duration,
+}
+
+impl Config {
+    /// In datagram mode, in the default partition. The kernel replaces a `%d` in `name` with a free number.
+    pub fn new(name: &str) -> Self {
+        let idle_time = Duration::from_secs(512);
+        Self { name: name.into(), addresses: Vec::new(), pkey: DEFAULT_PKEY, manager: None, idle_time }
+    }
+
+    /// Adds an address. The host can add more at any time.
+    #[must_use]
+    pub fn address(mut self, address: IpNet) -> Self {
+        self.addresses.push(address);
+        self
+    }
+
+    /// Sets the partition. The subnet manager must have made a broadcast group for it.
+    #[must_use]
+    pub fn pkey(self, pkey: u16) -> Self {
+        const FULL_MEMBER: u16 = 1 << 15;
+        Self { pkey: pkey | FULL_MEMBER, ..self }
+    }
+
+    /// Turns on connected mode, with the manager of the same port. The MTU is then 65520. For a peer that takes
+    /// only datagrams, the host is told a smaller one by ICMP. It needs 9 MiB of locked memory, against 1.3.
+    #[must_use]
+    pub fn connected(self, manager: &ConnectionManager) -> Self {
+        Self { manager: Some(manager.clone()), ..self }
+    }
+
+    /// Sets how long a connection may carry nothing before it is ended. The default is Linux's 512 s.
+    #[must_use]
+    pub fn idle_time(self, idle_time: Duration) -> Self {
+        Self { idle_time, ..self }
+    }
+}
+
+/// What an [`Interface`] has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Packets given to the card, with those that find neighbours.
+    pub sent: u64,
+    /// Those of them that went over a connection.
+    pub sent_connected: u64,
+    /// Packets given to the host.
+    pub received: u64,
+    /// Those of them that came over a connection.
+    pub received_connected: u64,
+    /// Packets in either direction that were malformed, too long, or without a way.
+    pub dropped: u64,
+    /// Connections that exist now, in both directions.
+    pub connections: usize,
+}
+
+/// A network interface of the host, which goes when this is dropped.
+pub struct Interface {
+    name: String,
+    mtu: u16,
+    link_address: LinkAddress,
+    /// With why the thread has ended, if it has.
+    status: Arc<Mutex<(Counters, Option<String>)>>,
+    _worker: Worker,
+}
+
+impl Interface {
+    /// Joins the partition's broadcast group on `admin`'s port, which must be ACTIVE, and creates the interface.
+    ///
+    /// # Errors
+    /// Those of [`SubnetAdmin::join`]; [`Driver`](Error::Driver) if the port is not in the partition, or the queues
+    /// cannot be made; and [`Io`](Error::Io) without the right to create interfaces.
+    pub fn start(device: &Device, admin: &SubnetAdmin, config: Config) -> Result<Self> {
+        const LONGEST_NAME: usize = 15;
+        if !(1..=LONGEST_NAME).contains(&config.name.len())
+            || config.name.contains(['/', ':', ' ', '\t', '\n'])
+        {
+            return Err(Error::Invalid(format!(
+                "{:?} cannot name an interface: use 1 to {LONGEST_NAME} bytes, without spaces, / or :",
+                config.name
+            )));
+        }
+        let link = Link::new(device, admin, &config)?;
+        let (tun, name) = Tun::create(&config.name, link.mtu(), &config.addresses)?;
+        Self::run(name, link, tun)
+    }
+
+    fn run(name: String, mut link: Link, host: impl Host) -> Result<Self> {
+        let (status, mut scratch) = (Arc::new(Mutex::default()), vec![0; connected::FRAME]);
+        let (mtu, link_address, shared) = (link.mtu(), link.own, Arc::clone(&status));
+        let worker = Worker::start("mlx4-ipoib", move || {
+            let outcome = link.step(&host, &mut scratch);
+            *lock(&shared) = (link.counters, outcome.as_ref().err().map(ToString::to_string));
+            outcome.is_ok()
+        })?;
+        Ok(Self { name, mtu, link_address, status, _worker: worker })
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The longest IP packet that it takes.
+    pub fn mtu(&self) -> u16 {
+        self.mtu
+    }
+
+    /// How its neighbours know it.
+    pub fn link_address(&self) -> LinkAddress {
+        self.link_address
+    }
+
+    /// What it has done.
+    pub fn counters(&self) -> Counters {
+        lock(&self.status).0
+    }
+
+    /// Looks whether it still runs. A lost link or manager does not stop it.
+    ///
+    /// # Errors
+    /// [`Invalid`](Error::Invalid), with the cause, if the card has failed or the host has deleted the interface.
+    pub fn check(&self) -> Result<()> {
+        lock(&self.status)
+            .1
+            .as_ref()
+            .map_or(Ok(()), |cause| Err(Error::Invalid(format!("{} has stopped: {cause}", self.name))))
+    }
+}
+
+impl fmt::Debug for Interface {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Interface")
+            .field("name", &self.name)
+            .field("counters", &self.counters())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,48 @@
+//! What an InfiniBand cluster expects of a host, on the public API of [`mlx4_vfio`].
+//!
+//! | Service | Gives |
+//! |---|---|
+//! | [`sa::SubnetAdmin`] | Paths to other ports, and membership of multicast groups |
+//! | [`cm::ConnectionManager`] | RC and XRC connections, with no TCP exchange |
+//! | [`ipoib::Interface`] | An IP interface for the host |
+//!
+//! Each runs one thread until it is dropped. All need a subnet manager on the fabric, and a device that was opened
+//! with [`management`](mlx4_vfio::OpenOptions::management).
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use mlx4_fabric::sa::{DEFAULT_PKEY, SubnetAdmin};
+//! use mlx4_vfio::{OpenOptions, PortState};
+//!
+//! let device = OpenOptions::new().management(true).open(&"model:manager=on".parse()?)?;
+//! let port = device.port(1)?;
+//! let lid = port.wait_for(PortState::Active, Duration::from_secs(30))?.lid;
+//!
+//! let admin = SubnetAdmin::new(&device, 1)?;
+//! assert_eq!(admin.path(port.gid(0)?, DEFAULT_PKEY)?.destination_lid, lid);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+// Each module imports only from those above it.
+mod error;
+mod wire;
+
+mod service;
+
+pub mod sa;
+
+pub mod cm;
+
+pub mod ipoib;
+
+pub use error::{Error, Result};
+
+/// The same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
