@@ -7,7 +7,7 @@ use crate::layout::command::{COMMANDS, Command, status};
 
 const SETTINGS: &str = "card=cx3pro|cx3|cx2, flr=on|off, cable=on|off, clock=real|virtual, timing=fast|real, \
     doorbells=mmio|memory, loopback=active|forced, activation=free|paired, manager=off|on, \
-    prefetch=doorbell|eager, soft-reset=late|prompt, iommu=intel|amd, link=ib|eth, port1=ib|eth|vpi, port2=ib|eth|vpi, seed=N";
+    prefetch=doorbell|eager, iommu=intel|amd, link=ib|eth, port1=ib|eth|vpi, port2=ib|eth|vpi, seed=N";
 const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, restart=manager, \
     interrupts=lost|delivered, semaphore=held|free, bus=dead|alive, reset=fails|works, msix=off, mappings=MOST, \
     map=NTH, unmap=ignored|obeyed";
@@ -47,7 +47,6 @@ pub struct Options {
     pub(crate) paired_activation: bool,
     pub(crate) manager: bool,
     pub(crate) eager_prefetch: bool,
-    pub(crate) prompt_reset: bool,
     pub(crate) amd_iommu: bool,
     /// What a port that can speak either senses on its cable.
     pub(crate) ethernet_link: bool,
@@ -81,7 +80,6 @@ impl Options {
             ("activation", "free" | "paired") => self.paired_activation = value == "paired",
             ("manager", "off" | "on") => self.manager = value == "on",
             ("prefetch", "doorbell" | "eager") => self.eager_prefetch = value == "eager",
-            ("soft-reset", "late" | "prompt") => self.prompt_reset = value == "prompt",
             ("iommu", "intel" | "amd") => self.amd_iommu = value == "amd",
             ("link", "ib" | "eth") => self.ethernet_link = value == "eth",
             ("port1" | "port2", "ib" | "eth" | "vpi") => {

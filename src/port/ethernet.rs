@@ -139,8 +139,8 @@ impl Port {
 
     /// Gives an Ethernet port another address, and says at which index of its GID table that is.
     ///
-    /// The port answers neither ARP nor neighbour discovery. So a Linux peer needs a permanent neighbour entry for it, with the port's [MAC](crate::PortInfo::mac), unless it
-    /// only makes connections to a link-local address of version 1.
+    /// The port answers neither ARP nor neighbour discovery. So a Linux peer needs a permanent neighbour entry
+    /// with the port's [MAC](crate::PortInfo::mac), unless it only connects to a link-local address of version 1.
     ///
     /// # Errors
     /// [`Port`](Error::Port) if the port is not Ethernet or lacks the version, [`Invalid`](Error::Invalid) for a GID

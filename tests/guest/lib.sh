@@ -202,7 +202,7 @@ transfers() {
     [ "$(ip netns exec "$1" timeout 200 nc "$3" $tcp_port <"/tmp/random.$4")" = "$(md5sum <"/tmp/random.$4")" ] && wait $listener
 }
 
-# Busybox's own ip, which its shell prefers, has no namespaces.
+# Busybox's own ip, which its shell prefers, has no namespaces. A job that is to be killed needs the full path.
 ip() { /usr/bin/ip "$@"; }
 
 # as_user LOCKED_KIB COMMAND...

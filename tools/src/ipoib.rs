@@ -49,7 +49,6 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn serve(args: &Args, device: &Device, origin: &Origin) -> Result<()> {
-    print(origin)?;
     let port = args.port.await_manager(device)?;
     let admin = SubnetAdmin::new(device, port)?;
     let manager = (args.mode == Mode::Connected).then(|| ConnectionManager::new(device, port)).transpose()?;
@@ -65,14 +64,16 @@ fn serve(args: &Args, device: &Device, origin: &Origin) -> Result<()> {
         if let Some(manager) = &manager {
             config = config.connected(manager).idle_time(Duration::from_secs(args.idle.into()));
         }
-        let interface = Interface::start(device, &admin, config)?;
+        interfaces.push(Interface::start(device, &admin, config)?);
+    }
+    print(origin)?;
+    for interface in &interfaces {
         print(format_args!(
             "{} is up, with MTU {} and link address {}",
             interface.name(),
             interface.mtu(),
             interface.link_address()
         ))?;
-        interfaces.push(interface);
     }
     while check_interrupt().is_ok() {
         device.check_health()?;

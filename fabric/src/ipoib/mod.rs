@@ -66,7 +66,7 @@ impl Config {
     }
 
     /// Turns on connected mode, with the manager of the same port. The MTU is then 65520. For a peer that takes
-    /// only datagrams, the host is told a smaller one by ICMP. It needs 9 MiB of locked memory, against 1.3.
+    /// only datagrams, the host is told a smaller one by ICMP. Its buffers take 8 MiB of locked memory.
     #[must_use]
     pub fn connected(self, manager: &ConnectionManager) -> Self {
         Self { manager: Some(manager.clone()), ..self }

@@ -42,14 +42,13 @@ with_client() {
 in_guest() {
     modprobe -a tun rdma_ucm ib_ipoib
     mixed_fabric
-    within 60 port_is mlx4_0 ACTIVE
     ip address add 10.0.0.1/24 dev ib0
     ip link set ib0 up
     ip netns add ours
     gid=$(cat /sys/class/infiniband/mlx4_0/ports/1/gids/0)
 
     mlx4ctl path -d $CARD1 --reset function "$gid" >path
-    ip netns exec ours mlx4ctl ipoib -d $CARD1 --reset function --name ib9 >ipoib &
+    /usr/bin/ip netns exec ours mlx4ctl ipoib -d $CARD1 --reset function --name ib9 >ipoib &
     within 60 grep -q 'is up' ipoib
     saquery --sgid-to-dgid "$(sed -n 's/^sgid: *//p' path)-$gid" >record
     has path "^dgid: +$(field dgid)$" "^sgid: +$(field sgid)$" "^dlid: +$(field dlid)$" "^slid: +$(field slid)$" \

@@ -27,7 +27,7 @@ in_mode() {
     local process
     echo "$1 mode"
     set_mode "$1" "$2"
-    ip netns exec ours mlx4ctl ipoib -d $CARD1 --reset function --name ib9 --mode "$1" --child 8001 \
+    /usr/bin/ip netns exec ours mlx4ctl ipoib -d $CARD1 --reset function --name ib9 --mode "$1" --child 8001 \
         --address 10.0.0.2/24 --address fd00::2/64 >ipoib &
     process=$!
     within 60 grep -q 'ib9.8001 is up' ipoib
@@ -64,7 +64,6 @@ in_guest() {
     printf '%s\n' 'Default=0x7fff, ipoib: ALL=full;' 'Other=0x0001, ipoib: ALL=full;' >partitions
     modprobe -a tun ib_ipoib
     mixed_fabric -P partitions
-    within 60 port_is mlx4_0 ACTIVE
     echo 0x8001 >/sys/class/net/ib0/create_child
     for name in ours linux; do
         ip netns add $name

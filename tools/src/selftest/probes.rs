@@ -17,7 +17,7 @@ pub(super) struct Probe {
     pub(super) run: fn(&mut Bench<'_>) -> Result<String>,
 }
 
-pub(super) const ALL: [Probe; 10] = [
+pub(super) const ALL: [Probe; 11] = [
     Probe { name: "self-activation", is_risky: false, run: self_activation },
     Probe { name: "xrc-error-srqn", is_risky: false, run: xrc_error_srqn },
     Probe { name: "xrc-last-wqe", is_risky: false, run: xrc_last_wqe },
@@ -26,6 +26,7 @@ pub(super) const ALL: [Probe; 10] = [
     Probe { name: "rearming", is_risky: false, run: rearming },
     Probe { name: "atomic-order", is_risky: false, run: atomic_order },
     Probe { name: "barriers", is_risky: false, run: barriers },
+    Probe { name: "roce-steering", is_risky: false, run: roce_steering },
     Probe { name: "xrc-to-plain-srq", is_risky: true, run: xrc_to_plain_srq },
     Probe { name: "srqn-beyond-table", is_risky: true, run: srqn_beyond_table },
 ];
@@ -131,6 +132,28 @@ fn srqn_beyond_table(bench: &mut Bench<'_>) -> Result<String> {
     let received =
         received.map(|entry| entry.map_or_else(|error| error.to_string(), |entry| format!("{entry:?}")));
     Ok(format!("the send {sent}, and the receiver gets {}", received.as_deref().unwrap_or("nothing")))
+}
+
+/// A port's packets to itself never meet the steering of a wire's.
+fn roce_steering(bench: &mut Bench<'_>) -> Result<String> {
+    let ready = |number| {
+        let port = bench.device.port(number).ok().filter(|port| port.link_layer() == LinkLayer::Ethernet)?;
+        port.wait_for(PortState::Active, 4 * WHILE).and_then(|_| port.gid(0)).ok()
+    };
+    let [Some(first), Some(second)] = [1, 2].map(ready) else {
+        return Err(Skipped("it needs both ports on one Ethernet").into());
+    };
+    let mut xrc = bench.xrc()?;
+    let to = |port, gid, qpn| {
+        QpAttributes::default().port(port).global_route(GlobalRoute::to(gid)).remote_qpn(qpn)
+    };
+    xrc.target.reset()?;
+    xrc.target.connect(&to(2, first, xrc.initiator.number()))?;
+    xrc.initiator.reset()?;
+    xrc.initiator.connect(&to(1, second, xrc.target.number()))?;
+    let srq = bench.srq(&xrc)?;
+    xrc.initiator.post(srq.number(), SendRequest::inline(0, &[]))?;
+    Ok(format!("with no queue for ordinary frames, a send from port 1 to port 2 {}", verdict(bench.sent()?)))
 }
 
 fn rearming(bench: &mut Bench<'_>) -> Result<String> {

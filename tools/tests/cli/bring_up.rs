@@ -161,11 +161,15 @@ fn names<'a>(steps: &'a [Value], key: &str, value: &str) -> Vec<&'a str> {
 
 #[test]
 fn selftest_has_a_probe_for_every_doubt() {
-    let (status, steps) = selftest(",card=cx2,loopback=forced --risky");
-    assert_eq!((status, names(&steps, "verdict", "passed").len()), (Some(0), steps.len()), "{steps:#?}");
+    let mut steps = Vec::new();
+    for (card, skipped) in [("card=cx2,loopback=forced", &["roce-steering"][..]), ("link=eth", &["self-activation"])] {
+        let (status, more) = selftest(&format!(",{card} --risky"));
+        assert_eq!((status, &names(&more, "verdict", "skipped")[..]), (Some(0), skipped), "{more:#?}");
+        steps.extend(more);
+    }
     assert_has(
         &Value::from(&steps[..]).to_string(),
-        &["with the force-loopback bit succeeds", "names the right SRQ"],
+        &["with the force-loopback bit succeeds", "names the right SRQ", "from port 1 to port 2 succeeds"],
     );
 
     let notes = include_str!("../../../docs/hw-notes.md");
@@ -188,7 +192,7 @@ fn selftest_says_what_failed_and_goes_on() {
     );
     assert_eq!(
         names(&steps, "verdict", "skipped"),
-        ["xrc-to-plain-srq", "srqn-beyond-table", "function-reset"]
+        ["roce-steering", "xrc-to-plain-srq", "srqn-beyond-table", "function-reset"]
     );
 
     let (status, steps) = selftest(",bus=dead");

@@ -4,6 +4,7 @@ mod bench;
 mod bring_up;
 mod commands;
 mod decode;
+mod fabric;
 mod host;
 mod lab;
 mod pingpong;

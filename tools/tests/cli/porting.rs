@@ -201,7 +201,7 @@ fn check_names_the_rule_the_field_and_the_page() {
 fn packets(file: &[u8]) -> Vec<&[u8]> {
     let (mut rest, mut packets) = (&file[24..], Vec::new());
     while !rest.is_empty() {
-        let length = usize::from(u16::from_be_bytes([rest[16 + 14], rest[16 + 15]]));
+        let length = usize::from(u16::from_be_bytes([rest[16 + 10], rest[16 + 11]])) - 16;
         packets.push(&rest[32..][..length]);
         rest = &rest[32 + length..];
     }
@@ -250,4 +250,10 @@ fn tshark_reads_a_capture_of_every_kind_of_packet() {
         read("q"),
         ["100\tfe80::2:c903:c0:de01", "100\tfe80::2:c903:c0:de11"].map(String::from).into()
     );
+    for (gids, destination) in
+        [("-x 0", "\tfe80::202:c9ff:fec0:de01"), ("-x 1", ""), ("--address 10.0.0.1 --vlan 7 -x 3", "")]
+    {
+        lab.run(&format!("bench send_bw -n 5 -s 8 --loopback -d model:link=eth {gids} --pcap r")).output();
+        assert_eq!(read("r"), [4, 17].map(|opcode| format!("{opcode}{destination}")).into(), "{gids}");
+    }
 }
