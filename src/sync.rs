@@ -1,6 +1,8 @@
-//! Locking that does not spread a panic.
+//! Locks and atomics. What takes them from here is also built on loom's, in `tests/loom`.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+pub(crate) use std::sync::Mutex;
+pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+use std::sync::{MutexGuard, PoisonError};
 
 /// Locks `mutex` even if a holder panicked: handles must still let go of the card while a thread unwinds.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

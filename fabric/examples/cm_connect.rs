@@ -13,7 +13,7 @@ use mlx4_fabric::sa::{DEFAULT_PKEY, GroupRecord, Join, SubnetAdmin};
 use mlx4_vfio::*;
 
 const SERVICE: u64 = 0x0200_0000_0000_0001;
-const GROUP: Gid = Gid([0xff, 0x12, 0xa0, 0x1b, 0xff, 0xff, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1]);
+const GROUP: Gid = Gid([0xff, 0x12, 0x56, 0x4e, 0xff, 0xff, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1]);
 const QKEY: u32 = 0x1234;
 const ROUNDS: u8 = 3;
 
@@ -24,7 +24,7 @@ fn serve(device: &Device, listener: &Listener, group: GroupRecord) -> Result {
         (UdQp::new(&pd, &cq, Receives::own(&cq, 1, 1), SendQueueConfig::new(1))?, group.address(&pd, 1)?);
     announcer.connect(&QpAttributes::default().qkey(group.qkey))?;
     for _ in 0..ROUNDS {
-        let request = listener.next_request(TIMEOUT).ok_or("no client came")?;
+        let request = listener.next_request(TIMEOUT)?.ok_or("no client came")?;
         let (round, mut qp) = (
             request.private_data()[0],
             RcQp::new(&pd, &cq, Receives::own(&cq, 1, 1), SendQueueConfig::new(1))?,
@@ -36,7 +36,7 @@ fn serve(device: &Device, listener: &Listener, group: GroupRecord) -> Result {
         announcer.post(way.qp(Qpn::MULTICAST, group.qkey), SendRequest::inline(0, &[round]))?;
         drop((next(&mut cq)?, next(&mut cq)?));
         qp.flush()?;
-        connection.wait_for(State::TimeWait, TIMEOUT);
+        connection.wait_for(State::TimeWait, TIMEOUT)?;
     }
     Ok(())
 }

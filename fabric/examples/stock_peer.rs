@@ -105,7 +105,7 @@ fn main() -> Result {
     } else {
         let listener = manager.listen(service)?;
         println!("listening");
-        let request = listener.next_request(TIMEOUT).ok_or("no client came")?;
+        let request = listener.next_request(TIMEOUT)?.ok_or("no client came")?;
         println!(
             "a request from {}",
             IpHeader::parse(request.private_data()).ok_or("no IP header")?.0.source
@@ -114,7 +114,7 @@ fn main() -> Result {
     };
     println!(
         "the messages have crossed, and the connection is in {:?}",
-        connection.wait_for(State::TimeWait, TIMEOUT)
+        connection.wait_for(State::TimeWait, TIMEOUT)?
     );
     Ok(())
 }

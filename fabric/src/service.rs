@@ -69,6 +69,7 @@ struct Shared<P> {
     state: Mutex<(P, Context)>,
     changed: Condvar,
     class: ManagementClass,
+    has_failed: AtomicBool,
 }
 
 impl<P: Protocol> Shared<P> {
@@ -98,10 +99,16 @@ pub(crate) struct Service<P> {
 impl<P: Protocol> Service<P> {
     pub(crate) fn start(name: &str, class: ManagementClass, protocol: P) -> Result<Arc<Self>> {
         let state = Mutex::new((protocol, Context { now: Instant::now(), outbox: VecDeque::new() }));
-        let shared = Arc::new(Shared { state, changed: Condvar::new(), class });
+        let shared = Arc::new(Shared { state, changed: Condvar::new(), class, has_failed: false.into() });
         let own = shared.clone();
         let worker = Worker::start(name, move || {
-            let mad = own.class.receive(TICK).filter(|mad| has_known_versions(&mad.bytes));
+            let mad = match own.class.receive(TICK) {
+                Ok(mad) => mad.filter(|mad| has_known_versions(&mad.bytes)),
+                Err(_) => {
+                    own.has_failed.store(true, Relaxed);
+                    return false;
+                }
+            };
             own.with(|protocol, context| mad.iter().for_each(|mad| protocol.receive(context, mad)));
             true
         })?;
@@ -113,14 +120,26 @@ impl<P: Protocol> Service<P> {
         self.shared.with(action)
     }
 
-    /// Sleeps until `probe` gives something, for up to `timeout`.
-    pub(crate) fn wait<T>(&self, timeout: Duration, mut probe: impl FnMut(&mut P) -> Option<T>) -> Option<T> {
+    pub(crate) fn look<T>(&self, probe: impl FnOnce(&P) -> T) -> T {
+        probe(&lock(&self.shared.state).0)
+    }
+
+    /// Sleeps until `probe` gives something or the card fails, for up to `timeout`.
+    pub(crate) fn wait<T>(
+        &self,
+        timeout: Duration,
+        mut probe: impl FnMut(&mut P) -> Option<T>,
+    ) -> Result<Option<T>> {
         let (start, mut state) = (Instant::now(), lock(&self.shared.state));
         loop {
             let left = timeout.saturating_sub(start.elapsed());
             match probe(&mut state.0) {
+                // The class says how it failed.
+                None if self.shared.has_failed.load(Relaxed) => {
+                    return Ok(self.shared.class.receive(Duration::ZERO).map(|_| None)?);
+                }
                 None if !left.is_zero() => {}
-                outcome => return outcome,
+                outcome => return Ok(outcome),
             }
             state = self
                 .shared

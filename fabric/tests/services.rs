@@ -144,7 +144,7 @@ fn rc_connects_carries_disconnects_and_connects_again() {
                 .client
                 .start(&active, Call::new(fabric.path, SERVICE).wishes(wishes).private_data(&data))
                 .unwrap();
-            let request = listener.next_request(TIMEOUT).unwrap();
+            let request = listener.next_request(TIMEOUT).unwrap().unwrap();
             assert_eq!(
                 (request.transport(), request.private_data(), request.path().destination),
                 (Transport::Rc, &data[..], fabric.path.source)
@@ -165,8 +165,8 @@ fn rc_connects_carries_disconnects_and_connects_again() {
             let [one, other] = if round == 0 { [&connection, &accepted] } else { [&accepted, &connection] };
             one.disconnect();
             assert!(
-                other.wait_for(State::TimeWait, TIMEOUT) >= State::TimeWait
-                    && one.wait_for(State::TimeWait, TIMEOUT) >= State::TimeWait
+                other.wait_for(State::TimeWait, TIMEOUT).unwrap() >= State::TimeWait
+                    && one.wait_for(State::TimeWait, TIMEOUT).unwrap() >= State::TimeWait
             );
             [&mut active, &mut passive].into_iter().for_each(|qp| qp.reset().unwrap());
         }
@@ -184,7 +184,11 @@ fn xrc_connects_an_initiator_to_a_target() {
 
         let mut attempt = fabric.client.start(&initiator, call).unwrap();
         assert_fails(
-            listener.next_request(TIMEOUT).unwrap().accept(&mut fabric.rc(), &QpAttributes::default(), &[]),
+            listener.next_request(TIMEOUT).unwrap().unwrap().accept(
+                &mut fabric.rc(),
+                &QpAttributes::default(),
+                &[],
+            ),
             "asks for Xrc",
         );
         assert_fails(attempt.finish(&mut initiator, TIMEOUT), "another transport");
@@ -193,13 +197,14 @@ fn xrc_connects_an_initiator_to_a_target() {
         let accepted = listener
             .next_request(TIMEOUT)
             .unwrap()
+            .unwrap()
             .accept(&mut target, &QpAttributes::default(), &[])
             .unwrap();
         let connection = attempt.finish(&mut initiator, TIMEOUT).unwrap();
         initiator.post(srq.number(), SendRequest::inline(0, b"routed").signaled(false)).unwrap();
         assert_eq!(srq.payload(&fabric.next().into_ticket().unwrap()).unwrap(), b"routed");
         drop(connection);
-        assert_eq!(accepted.wait_for(State::Closed, TIMEOUT), State::Closed);
+        assert_eq!(accepted.wait_for(State::Closed, TIMEOUT).unwrap(), State::Closed);
     });
 }
 
@@ -215,7 +220,7 @@ fn a_rejection_carries_its_reason_and_its_data() {
 
         let listener = fabric.server.listen(SERVICE).unwrap();
         let mut attempt = fabric.client.start(&qp, call).unwrap();
-        listener.next_request(TIMEOUT).unwrap().reject(b"full").unwrap();
+        listener.next_request(TIMEOUT).unwrap().unwrap().reject(b"full").unwrap();
         let outcome = attempt.finish(&mut qp, TIMEOUT);
         assert!(
             matches!(&outcome, Err(Error::Rejected { reason: 28, private_data, .. }) if private_data.starts_with(b"full")),
@@ -224,7 +229,7 @@ fn a_rejection_carries_its_reason_and_its_data() {
 
         // The client gives up while the server decides.
         let attempt = fabric.client.start(&qp, call).unwrap();
-        let request = listener.next_request(TIMEOUT).unwrap();
+        let request = listener.next_request(TIMEOUT).unwrap().unwrap();
         drop(attempt);
         let accepted = request.accept(&mut fabric.rc(), &QpAttributes::default(), &[]);
         assert_fails(
@@ -241,4 +246,19 @@ fn an_interface_that_cannot_be_is_refused_before_the_host_is_touched() {
         assert_fails(start(Config::new("sixteen-letters-")), "1 to 15 bytes");
         assert_fails(start(Config::new("ib0").pkey(0x123)), "not in partition 0x8123");
     });
+}
+
+#[test]
+fn a_crash_ends_every_wait_with_the_firmwares_words() {
+    let locator: Locator = "model:manager=on".parse().unwrap();
+    let device = OpenOptions::new().management(true).open(&locator).unwrap();
+    let port = device.port(1).inspect(|port| _ = port.wait_for(PortState::Active, TIMEOUT).unwrap()).unwrap();
+    let listener = ConnectionManager::new(&device, 1).unwrap().listen(7).unwrap();
+    let (admin, card) = (SubnetAdmin::new(&device, 1).unwrap(), locator.model().unwrap());
+    card.inject("loss=100".parse().unwrap());
+    let query = admin.start_path(port.gid(0).unwrap(), 0xffff).unwrap();
+    card.inject("fatal=now".parse().unwrap());
+    for error in [listener.next_request(TIMEOUT).unwrap_err(), query.wait(TIMEOUT).unwrap_err()] {
+        assert!(error.to_string().contains("the firmware reports a fatal error"), "{error}");
+    }
 }

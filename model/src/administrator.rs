@@ -92,7 +92,8 @@ impl Administrator {
         let existing =
             self.groups.get(&gid).map(|group| group.qkey).or((gid == BROADCAST).then_some(BROADCAST_QKEY));
         let qkey = existing.or(given).ok_or(TOO_FEW_COMPONENTS)?;
-        if given.is_some_and(|given| given != qkey) {
+        // opensm keeps this signature, in link-local scope, for the groups that it names itself.
+        if given.is_some_and(|given| given != qkey) || gid >> 96 == 0xff12_a01b {
             return Err(INVALID);
         }
         let group = self.groups.entry(gid).or_insert_with(|| {

@@ -40,7 +40,7 @@ impl Display for DmaError {
         match self {
             DmaError::Overlap(iova) => write!(f, "the range overlaps the DMA mapping at {iova:#x}"),
             DmaError::TooMany => f.write_str("there are too many DMA mappings"),
-            DmaError::Refused => f.write_str("the model was told to refuse this mapping"),
+            DmaError::Refused => f.write_str("the model was told to refuse it"),
             DmaError::BadRange => f.write_str("the range is empty or runs past the last address"),
         }
     }

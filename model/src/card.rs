@@ -125,6 +125,14 @@ impl Card {
         })
     }
 
+    /// For a host in the same process, before it deals out a buffer for DMA.
+    ///
+    /// # Errors
+    /// If [`Fault::FailBuffer`] strikes.
+    pub fn admit_buffer(&self) -> Result<(), DmaError> {
+        self.with(|device| device.host.admit_buffer())
+    }
+
     /// Removes the mappings that lie wholly in a range, and returns their bytes.
     /// The card never touches them again.
     pub fn unmap_dma(&self, iova: u64, size: u64) -> u64 {

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use crate::bus::DmaError;
-use crate::options::Fault;
+use crate::options::{Fault, strikes};
 
 /// What a host in the same process should fail at. The card carries out the faults of mappings itself.
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,6 +16,8 @@ pub struct HostFaults {
     most_mappings: Option<usize>,
     /// Counts down to the mapping that fails.
     until_refusal: u32,
+    /// The same for buffers.
+    until_shortage: u32,
     pub(crate) ignores_unmap: bool,
 }
 
@@ -26,17 +28,20 @@ impl HostFaults {
             Fault::NoMsix => self.lacks_msix = true,
             Fault::MappingLimit(limit) => self.most_mappings = Some(limit as usize),
             Fault::FailMapping(nth) => self.until_refusal = nth,
+            Fault::FailBuffer(nth) => self.until_shortage = nth,
             Fault::UnmapIgnored(ignored) => self.ignores_unmap = ignored,
             _ => {}
         }
     }
 
+    pub(crate) fn admit_buffer(&mut self) -> Result<(), DmaError> {
+        if strikes(&mut self.until_shortage) { Err(DmaError::Refused) } else { Ok(()) }
+    }
+
     /// Whether one more mapping may join `existing` ones.
     pub(crate) fn admit_mapping(&mut self, existing: usize) -> Result<(), DmaError> {
-        let left = self.until_refusal;
-        self.until_refusal = left.saturating_sub(1);
         match self.most_mappings {
-            _ if left == 1 => Err(DmaError::Refused),
+            _ if strikes(&mut self.until_refusal) => Err(DmaError::Refused),
             Some(most) if existing >= most => Err(DmaError::TooMany),
             _ => Ok(()),
         }

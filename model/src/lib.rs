@@ -67,7 +67,7 @@ pub use card::{Card, Census};
 pub use hca::Segment;
 pub use host::HostFaults;
 pub use observer::{Event, Observer, Sent, Tap};
-pub use options::{Fault, OptionError, Options};
+pub use options::{Fault, OptionError, Options, Output};
 pub use qp::SendWqe;
 pub use replay::{Replay, Verdict};
 pub use rules::{RULES, Rule, Violation};

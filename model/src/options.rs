@@ -10,7 +10,7 @@ const SETTINGS: &str = "card=cx3pro|cx3|cx2, flr=on|off, cable=on|off, clock=rea
     prefetch=doorbell|eager, iommu=intel|amd, link=ib|eth, port1=ib|eth|vpi, port2=ib|eth|vpi, seed=N";
 const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, restart=manager, \
     interrupts=lost|delivered, semaphore=held|free, bus=dead|alive, reset=fails|works, msix=off, mappings=MOST, \
-    map=NTH, unmap=ignored|obeyed";
+    map=NTH, alloc=NTH, corrupt=cqe|eqe|reply[@NTH], unmap=ignored|obeyed";
 
 /// Which card the model is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -160,8 +160,29 @@ pub enum Fault {
     MappingLimit(u32),
     /// One DMA mapping fails, counting from 1 at the injection.
     FailMapping(u32),
+    /// The host refuses one DMA buffer, counting from 1 at the injection.
+    FailBuffer(u32),
+    /// Random bytes replace some of one thing that the card writes, counting from 1 at the injection.
+    Corrupt(Output, u32),
     /// Whether unmapping does nothing.
     UnmapIgnored(bool),
+}
+
+/// Counts down to the one time that a fault strikes. Zero is never.
+pub(crate) fn strikes(countdown: &mut u32) -> bool {
+    std::mem::replace(countdown, countdown.saturating_sub(1)) == 1
+}
+
+/// Something that the card writes for the driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Output {
+    /// A completion.
+    Cqe,
+    /// An event.
+    Eqe,
+    /// A command's output mailbox, or its immediate output.
+    Reply,
 }
 
 impl FromStr for Fault {
@@ -169,9 +190,8 @@ impl FromStr for Fault {
 
     fn from_str(text: &str) -> Result<Fault, OptionError> {
         let bad = || OptionError(format!("bad model fault `{text}`; the faults are {FAULTS}"));
-        let nth_command = |spec: &str| {
-            let (name, nth) = spec.split_once('@').unwrap_or((spec, "1"));
-            let nth = number(nth).filter(|&nth| nth > 0).ok_or_else(bad)?;
+        let nth_command = |spec| {
+            let (name, nth) = counted(spec).ok_or_else(bad)?;
             Ok((command(name)?, nth))
         };
         match text.split_once('=').ok_or_else(bad)? {
@@ -196,10 +216,23 @@ impl FromStr for Fault {
             ("msix", "off") => Ok(Fault::NoMsix),
             ("mappings", value) if let Some(most) = number(value) => Ok(Fault::MappingLimit(most)),
             ("map", value) if let Some(nth @ 1..) = number(value) => Ok(Fault::FailMapping(nth)),
+            ("alloc", value) if let Some(nth @ 1..) = number(value) => Ok(Fault::FailBuffer(nth)),
+            ("corrupt", spec) => match counted(spec) {
+                Some(("cqe", nth)) => Ok(Fault::Corrupt(Output::Cqe, nth)),
+                Some(("eqe", nth)) => Ok(Fault::Corrupt(Output::Eqe, nth)),
+                Some(("reply", nth)) => Ok(Fault::Corrupt(Output::Reply, nth)),
+                _ => Err(bad()),
+            },
             ("unmap", value @ ("ignored" | "obeyed")) => Ok(Fault::UnmapIgnored(value == "ignored")),
             _ => Err(bad()),
         }
     }
+}
+
+/// Splits `NAME[@NTH]`.
+fn counted(spec: &str) -> Option<(&str, u32)> {
+    let (name, nth) = spec.split_once('@').unwrap_or((spec, "1"));
+    Some((name, number(nth).filter(|&nth| nth > 0)?))
 }
 
 fn command(name: &str) -> Result<u16, OptionError> {

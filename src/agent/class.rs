@@ -61,8 +61,12 @@ impl Inbox {
     pub(super) fn push(&mut self, mad: Mad) {
         if self.waiting.len() < BACKLOG {
             self.waiting.push_back(mad);
-            self.signal.wake();
+            self.wake();
         }
+    }
+
+    pub(super) fn wake(&self) {
+        self.signal.wake();
     }
 }
 
@@ -113,14 +117,19 @@ impl ManagementClass {
     }
 
     /// Takes the oldest datagram, and sleeps for up to `timeout` if there is none yet.
-    pub fn receive(&self, timeout: Duration) -> Option<Mad> {
+    ///
+    /// # Errors
+    /// [`Fatal`](Error::Fatal) or [`NotResponding`](Error::NotResponding) if the card has failed.
+    pub fn receive(&self, timeout: Duration) -> Result<Option<Mad>> {
+        self.agent.health.so_far()?;
         is_readable_within(self.as_fd(), timeout);
         let mut state = lock(&self.agent.state);
-        let inbox = state.inboxes.get_mut(&(self.port, self.class))?;
+        self.agent.health.so_far()?;
+        let Some(inbox) = state.inboxes.get_mut(&(self.port, self.class)) else { return Ok(None) };
         if inbox.waiting.len() <= 1 {
             self.signal.clear();
         }
-        inbox.waiting.pop_front()
+        Ok(inbox.waiting.pop_front())
     }
 }
 

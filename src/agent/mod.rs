@@ -19,8 +19,8 @@ use class::Inbox;
 pub use class::{Mad, ManagementClass};
 use special_qp::{Kind, SpecialQp};
 
-use crate::cmd::Command;
 use crate::cmd::opcode::{CONF_SPECIAL_QP, MAD_DEMUX};
+use crate::cmd::{Command, Health};
 use crate::cq::{Completion, CompletionQueue, CqConfig, Notify};
 use crate::error::{Error, Result};
 use crate::hca::Hca;
@@ -81,6 +81,7 @@ pub(crate) struct Agent {
     state: Arc<Mutex<State>>,
     stopping: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
+    health: Arc<Health>,
 }
 
 impl Agent {
@@ -94,19 +95,23 @@ impl Agent {
 
         let stopping = Arc::new(AtomicBool::new(false));
         let state = Arc::new(Mutex::new(State { qps, inboxes: HashMap::new() }));
-        let (stop, shared) = (stopping.clone(), state.clone());
+        let (stop, shared, health) = (stopping.clone(), state.clone(), hca.firmware.health.clone());
         let work = move || {
-            while !stop.load(SeqCst) {
-                if let Err(error) = serve(&mut cq, &shared) {
+            while !stop.load(SeqCst) && !health.is_stopped() {
+                if let Err(error) = serve(&mut cq, &shared)
+                    && !health.is_stopped()
+                {
                     log::warn!("a management packet went unanswered: {error}");
                     std::thread::sleep(NAP);
                 }
             }
+            lock(&shared).inboxes.values().for_each(Inbox::wake);
         };
         let thread = std::thread::Builder::new().name("mlx4-agent".into()).spawn(work);
         Ok(Self {
             state,
             stopping,
+            health: hca.firmware.health.clone(),
             thread: Some(thread.map_err(Error::io("starting the management thread"))?),
         })
     }

@@ -1,13 +1,13 @@
 //! The host command register (HCR): one command at a time, polled to its end.
 
-use std::sync::{Arc, Mutex, OnceLock, TryLockError};
+use std::sync::{Arc, Mutex, TryLockError};
 use std::time::Duration;
 
 use vm_memory::Bytes;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::opcode::Opcode;
-use super::{ErrorBuffer, status};
+use super::{Health, status};
 use crate::dma::{Dma, DmaBuf, PAGE, barrier};
 use crate::error::{Error, Result};
 use crate::platform::{Bar, Platform};
@@ -87,7 +87,7 @@ pub(crate) struct Channel {
     bar0: Bar,
     inbox: Arc<DmaBuf>,
     outbox: Arc<DmaBuf>,
-    error_buffer: OnceLock<ErrorBuffer>,
+    pub(crate) health: Arc<Health>,
     tracer: Tracer,
     state: Mutex<State>,
 }
@@ -97,26 +97,13 @@ impl Channel {
     pub(crate) fn new(platform: Arc<dyn Platform>, dma: &Arc<Dma>, tracer: Tracer) -> Result<Self> {
         Ok(Self {
             bar0: platform.map_bar(0)?,
+            health: Arc::new(Health::new(platform.clone(), tracer.clone())),
             platform,
             inbox: dma.allocate(PAGE)?,
             outbox: dma.allocate(PAGE)?,
-            error_buffer: OnceLock::new(),
             tracer,
             state: Mutex::new(State { toggle: 0, halted_by: None }),
         })
-    }
-
-    /// From now on, a firmware crash ends every wait.
-    pub(crate) fn watch(&self, error_buffer: ErrorBuffer) {
-        self.error_buffer.get_or_init(|| error_buffer);
-    }
-
-    pub(crate) fn error_buffer(&self) -> Option<ErrorBuffer> {
-        self.error_buffer.get().cloned()
-    }
-
-    pub(crate) fn check_health(&self) -> Result<()> {
-        self.error_buffer.get().map_or(Ok(()), ErrorBuffer::check)
     }
 
     /// Whether a command is still, as far as anyone knows, running.
@@ -166,8 +153,9 @@ impl Channel {
         let mailbox_error =
             |cause| Error::io(format!("using the mailbox of {name}"))(std::io::Error::other(cause));
         let mut state = lock(&self.state);
+        self.health.so_far()?;
         if let Some(command) = state.halted_by {
-            self.check_health()?;
+            self.health.check()?;
             return Err(Error::Halted { command });
         }
         if !input.is_empty() {
@@ -235,7 +223,7 @@ impl Channel {
             return outcome;
         }
         let outcome = self.platform.wait(TIMEOUT, || match status()? {
-            None => self.check_health().map(|()| None),
+            None => self.health.check().map(|()| None),
             done => Ok(done),
         })?;
         outcome.ok_or_else(|| Error::Timeout {

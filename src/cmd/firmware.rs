@@ -105,11 +105,6 @@ impl Firmware {
 
     /// Lends `pages` pages that have no ICM address, through MAP_FA or MAP_ICM_AUX.
     pub(crate) fn lend_pages(&self, stage: Stage, map: Opcode, unmap: Opcode, pages: u64) -> Result<()> {
-        /// Real cards ask for megabytes. This is 64 GiB.
-        const PLAUSIBLE_PAGES: u64 = 1 << 24;
-        if pages > PLAUSIBLE_PAGES {
-            return Err(Error::Unsupported(format!("the firmware asks for {pages} pages for {}", map.name)));
-        }
         let mut entries = Vec::new();
         let mut left = pages as usize * PAGE;
         while left > 0 {

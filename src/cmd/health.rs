@@ -1,32 +1,97 @@
-//! The buffer in which crashing firmware leaves its last words.
+//! Noticing that the card has failed, from the buffer in which crashing firmware leaves its last words.
+
+use std::sync::atomic::{AtomicBool, Ordering::Acquire, Ordering::Release};
+use std::sync::{Arc, OnceLock};
 
 use crate::error::{Error, Result};
-use crate::platform::Bar;
+use crate::platform::pci::{BUS_MASTER, Config};
+use crate::platform::{Bar, Platform};
+use crate::trace::Tracer;
 
-/// Cards report 16. The cap keeps a corrupt size from walking into registers that must not be read.
+/// In BAR0. Reading zero takes it, and locks out flash updates. The reset releases it. Firmware needs it to
+/// start, so nothing else may ever read it.
+pub(crate) const FLASH_SEMAPHORE: u64 = 0xf03fc;
+/// A read claims this word of BAR0 too.
+const OWNERSHIP: u64 = 0x8069c;
+/// As many as cards report.
 const MAX_WORDS: u32 = 16;
 
-#[derive(Clone)]
 pub(crate) struct ErrorBuffer {
-    pub(super) bar: Bar,
-    pub(super) offset: u64,
-    pub(super) words: u32,
+    bar: Bar,
+    offset: u64,
+    words: u32,
 }
 
 impl ErrorBuffer {
-    fn word(&self, index: u32) -> u32 {
-        self.bar.read32(self.offset.saturating_add(u64::from(index) * 4))
+    pub(super) fn new(bar: Bar, offset: u64, words: u32) -> Result<Self> {
+        let words = words.clamp(1, MAX_WORDS);
+        let place = offset..offset.saturating_add(u64::from(words) * 4);
+        let takes_a_lock = [FLASH_SEMAPHORE, OWNERSHIP].iter().any(|lock| place.contains(lock));
+        if takes_a_lock || place.end > bar.len() || !offset.is_multiple_of(4) {
+            return Err(Error::Unsupported(format!("the firmware's error buffer cannot be at {offset:#x}")));
+        }
+        Ok(Self { bar, offset, words })
+    }
+
+    fn words(&self) -> impl Iterator<Item = u32> {
+        (0..self.words).map(|index| self.bar.read32(self.offset + u64::from(index) * 4))
+    }
+}
+
+/// A card that has failed stays so until it is opened again.
+pub(crate) struct Health {
+    is_stopped: AtomicBool,
+    last_words: OnceLock<Vec<u32>>,
+    buffer: OnceLock<ErrorBuffer>,
+    platform: Arc<dyn Platform>,
+    tracer: Tracer,
+}
+
+impl Health {
+    pub(super) fn new(platform: Arc<dyn Platform>, tracer: Tracer) -> Self {
+        Self {
+            is_stopped: false.into(),
+            last_words: OnceLock::new(),
+            buffer: OnceLock::new(),
+            platform,
+            tracer,
+        }
+    }
+
+    /// From now on, a firmware crash ends every wait.
+    pub(crate) fn watch(&self, buffer: ErrorBuffer) {
+        self.buffer.get_or_init(|| buffer);
     }
 
     pub(super) fn words(&self) -> Vec<u32> {
-        (0..self.words.min(MAX_WORDS)).map(|index| self.word(index)).collect()
+        self.buffer.get().map(|buffer| buffer.words().collect()).unwrap_or_default()
     }
 
+    /// Asks the card. Crashed firmware may leave the hardware running, so a failure also takes away the bus.
     pub(crate) fn check(&self) -> Result<()> {
-        match self.word(0) {
-            0 => Ok(()),
-            Bar::ALL_ONES => Err(Error::NotResponding),
-            _ => Err(Error::Fatal { words: self.words() }),
+        if self.buffer.get().and_then(|buffer| buffer.words().next()).is_some_and(|first| first != 0) {
+            self.last_words.get_or_init(|| {
+                let config = Config { platform: &*self.platform, tracer: &self.tracer };
+                config.command(0, BUS_MASTER).unwrap_or_else(|error| log::error!("{error}"));
+                self.words()
+            });
+            self.is_stopped.store(true, Release);
         }
+        self.so_far()
+    }
+
+    /// What the checks have found, with no access to the card.
+    pub(crate) fn so_far(&self) -> Result<()> {
+        match self.last_words.get() {
+            None => Ok(()),
+            Some(words) if words.first() == Some(&Bar::ALL_ONES) => Err(Error::NotResponding),
+            Some(words) => Err(Error::Fatal { words: words.clone() }),
+        }
+    }
+
+    /// Whether the card has failed, and will touch host memory no more.
+    #[inline(always)]
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.is_stopped.load(Acquire)
     }
 }

@@ -74,11 +74,9 @@ impl FirmwareInfo {
                 reply.interface_revision
             )));
         }
-        let error_buffer = ErrorBuffer {
-            bar: platform.map_bar((reply.error_buffer_bar >> 6) * 2)?,
-            offset: reply.error_buffer_offset.get(),
-            words: reply.error_buffer_words.get(),
-        };
+        let bar = platform.map_bar((reply.error_buffer_bar >> 6) * 2)?;
+        let error_buffer =
+            ErrorBuffer::new(bar, reply.error_buffer_offset.get(), reply.error_buffer_words.get())?;
         Ok(Self { version, pages: reply.pages.get().into(), error_buffer })
     }
 }

@@ -84,7 +84,7 @@ impl View {
             records.push(Record { subject, number, reply, ring });
         }
         Snapshot {
-            error_buffer: self.channel.error_buffer().map(|buffer| buffer.words()).unwrap_or_default(),
+            error_buffer: self.channel.health.words(),
             pci_status: config.status().unwrap_or_default(),
             mappings: self.dma.mappings(),
             tables: roster.tables.clone(),
@@ -96,7 +96,7 @@ impl View {
     fn ask(&self, subject: Subject, number: u32) -> Result<Vec<u8>> {
         let (command, input, bytes) = subject.query(number);
         let mut reply = vec![0; bytes];
-        self.channel.check_health()?;
+        self.channel.health.check()?;
         self.channel.execute(command, &input, &mut reply).map(|_| reply)
     }
 }

@@ -14,7 +14,7 @@ pub(crate) use capabilities::{BlueFlameShape, EntrySizes, Reserved};
 pub use capabilities::{Capabilities, Features};
 pub(crate) use channel::{Channel, Command, ready_for_first_command};
 pub(crate) use firmware::Firmware;
-pub(crate) use health::ErrorBuffer;
+pub(crate) use health::{ErrorBuffer, FLASH_SEMAPHORE, Health};
 pub use identity::FirmwareVersion;
 pub(crate) use identity::{FirmwareInfo, query_board_id};
 pub use inspector::{Inspector, Record, Snapshot};

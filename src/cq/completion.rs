@@ -106,7 +106,8 @@ impl Completion {
         }
     }
 
-    /// The local QP. For an XRC receive this is the target, which is the only clue to the sender.
+    /// The local QP. For an XRC receive this is the target, which is the only clue to the sender. It is 0 for an
+    /// SRQ's receive that was flushed because the card has failed.
     #[inline(always)]
     pub fn qpn(&self) -> Qpn {
         self.entry.qpn

@@ -7,11 +7,11 @@ use zerocopy::big_endian::{U16, U32, U64};
 
 use crate::cmd::opcode::{HW2SW_CQ, MODIFY_CQ, SW2HW_CQ};
 use crate::cmd::{Command, Subject};
-use crate::dma::{EntryRing, Record};
+use crate::dma::{EntryRing, Record, RecordLines};
 use crate::error::{Error, Result, check_range};
 use crate::hca::{Hca, Object};
 use crate::icm::{Kind, Mtt, Translation};
-use crate::ledger::{CqHandle, CqShared};
+use crate::ledger::{CqHandle, CqShared, Door};
 use crate::sync::lock;
 
 layout! {
@@ -99,7 +99,8 @@ pub(super) fn create(hca: &Arc<Hca>, config: CqConfig) -> Result<Created> {
     let opening = Command::new(SW2HW_CQ, cqn).variant(hca.caps.software_cq_init.into());
     object.hand_over(opening, &context, Command::take_back(HW2SW_CQ, cqn))?;
 
-    let shared = CqShared::new(object, uar, ring.clone(), record.clone(), config.overcommit);
+    let door = Arc::new(Door::new(cqn, ring.clone(), record.clone(), config.overcommit));
+    let shared = CqShared { door, uar, srq_records: RecordLines::default(), object };
     Ok(Created { handle: CqHandle(Arc::new(shared)), ring, record, rings })
 }
 

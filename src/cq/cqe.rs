@@ -58,6 +58,24 @@ impl Entry {
             syndrome: cqe.syndrome,
         })
     }
+
+    /// What the card would have written.
+    #[inline(always)]
+    pub(super) fn flushed(qpn: Qpn, is_send: bool) -> Self {
+        const FLUSHED: u8 = 0x05;
+        let flags = Flags(if is_send { IS_SEND | ERROR } else { ERROR });
+        Self {
+            flags,
+            qpn,
+            immediate: 0,
+            dword2: 0,
+            level_and_lid: 0,
+            byte_count: 0,
+            slot: 0,
+            vendor_syndrome: 0,
+            syndrome: FLUSHED,
+        }
+    }
 }
 
 const IS_SEND: u8 = 0x40;

@@ -4,12 +4,16 @@ mod clean;
 mod completion;
 mod context;
 mod cqe;
+mod flush;
 mod notify;
 mod poll;
+mod queue;
 mod resize;
 mod routes;
+#[cfg(all(test, feature = "model"))]
+mod tests;
 
 pub use completion::{Completion, DatagramSource, Operation};
 pub use context::CqConfig;
 pub use notify::Notify;
-pub use poll::CompletionQueue;
+pub use queue::CompletionQueue;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::{Completion, CompletionQueue, context};
 use crate::dma::barrier;
-use crate::eq::Signal;
-use crate::error::{Result, check_range};
+use crate::eq::{Event, Signal};
+use crate::error::{Error, Result, check_range};
 use crate::ids::MASK_24;
 
 /// Which completions raise an event.
@@ -27,7 +27,8 @@ impl CompletionQueue {
     }
 
     /// A descriptor for `poll` or an event loop. It is readable from the event that follows
-    /// [`arm`](CompletionQueue::arm) until the next `arm`, and when the card has crashed. Do not read it.
+    /// [`arm`](CompletionQueue::arm) until the next `arm`, and after a crash, a lost link or lost
+    /// interrupts. Do not read it.
     ///
     /// # Errors
     /// If the process has no descriptor left.
@@ -45,8 +46,8 @@ impl CompletionQueue {
     pub fn arm(&mut self, notify: Notify) -> Result<()> {
         // The card tells a new request from a repeated one by two bits that count events, from 1.
         let sequence = self.signal()?.clear().wrapping_add(1) & 3;
-        let (request, index) = (sequence << 28 | (notify as u32) << 24, self.index & MASK_24);
-        self.record.neighbour().set(request | index);
+        let (request, index) = (sequence << 28 | (notify as u32) << 24, self.consumer.index & MASK_24);
+        self.consumer.record.neighbour().set(request | index);
         // The card may read the record as soon as the doorbell rings.
         barrier::after_writes();
         self.handle.0.uar.ring_cq_doorbell(request | self.number(), index);
@@ -56,11 +57,13 @@ impl CompletionQueue {
     /// Takes the next completion, and sleeps for up to `timeout` if there is none yet.
     ///
     /// # Errors
-    /// Those of [`poll`](CompletionQueue::poll), and [`Fatal`](crate::Error::Fatal) or
-    /// [`NotResponding`](crate::Error::NotResponding) if the card has failed.
+    /// Those of [`poll`](CompletionQueue::poll). If the card has failed, and all its work has come back,
+    /// [`Fatal`](Error::Fatal) or [`NotResponding`](Error::NotResponding). Once each,
+    /// [`InterruptsLost`](Error::InterruptsLost), and [`LinkDown`](Error::LinkDown) for a port that the device has
+    /// had a QP on.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
         let hca = self.hca().clone();
-        let (platform, mut is_armed) = (&hca.firmware.platform, false);
+        let (platform, mut is_armed, mut has_slept) = (&hca.firmware.platform, false, false);
         let start = platform.now();
         loop {
             let waited = platform.now().saturating_sub(start);
@@ -70,10 +73,14 @@ impl CompletionQueue {
                 self.arm(Notify::Any)?;
                 is_armed = true;
                 continue;
+            } else if let Err(failure) = hca.firmware.health.check() {
+                return self.poll()?.ok_or(failure).map(Some);
             }
-            hca.firmware.check_health()?;
-            if waited >= timeout {
-                return Ok(None);
+            match self.signal()?.take_trouble(has_slept) {
+                Some(Event::PortDown(port)) => return Err(Error::LinkDown { port }),
+                Some(Event::InterruptsLost) => return Err(Error::InterruptsLost),
+                _ if waited >= timeout => return Ok(None),
+                _ => has_slept = true,
             }
             is_armed = !platform.await_readable(self.descriptor()?, timeout - waited, &|| hca.events.drain());
         }

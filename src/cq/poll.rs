@@ -1,70 +1,34 @@
-//! The consumer of a CQ.
+//! Reading a CQ's entries.
 
 use std::sync::Arc;
 
+use super::Completion;
 use super::clean::clean;
-use super::context::{self, Created, Rings};
 use super::cqe::Entry;
 use super::routes::Routes;
-use super::{Completion, CqConfig};
 use crate::dma::{EntryRing, Record, barrier};
-use crate::eq::Signal;
-use crate::error::{BadCompletion, Result};
-use crate::hca::{Hca, Parent};
+use crate::error::BadCompletion;
 use crate::ids::{MASK_24, Srqn};
-use crate::ledger::{CqHandle, Inbox, Note, Queue, Route, distance};
+use crate::ledger::{Door, Inbox, Note, Queue, Route, distance};
 
-/// Where requests report their end. [`Device::completion_queue`](crate::Device::completion_queue) makes one.
-///
-/// Its queues can be used, created and dropped on other threads while it is polled.
-pub struct CompletionQueue {
+pub(crate) struct Consumer {
     pub(super) ring: EntryRing,
     /// The next entry to read.
     pub(super) index: u32,
     pub(super) record: Record,
-    routes: Routes,
-    pub(super) handle: CqHandle,
-    pub(super) rings: Rings,
-    /// Made when it is first needed, so that a CQ which is only polled takes no descriptor.
-    pub(super) signal: Option<Arc<Signal>>,
+    pub(super) routes: Routes,
+    pub(super) door: Arc<Door>,
 }
 
-impl CompletionQueue {
-    pub(crate) fn new(hca: &Arc<Hca>, config: CqConfig) -> Result<Self> {
-        let Created { handle, ring, record, rings } = context::create(hca, config)?;
-        Ok(Self { ring, index: 0, record, routes: Routes::new(handle.number()), handle, rings, signal: None })
+impl Consumer {
+    pub(crate) fn new(ring: EntryRing, record: Record, door: Arc<Door>) -> Self {
+        Self { ring, index: 0, record, routes: Routes::new(door.cqn), door }
     }
 
-    pub(super) fn hca(&self) -> &Arc<Hca> {
-        &self.handle.0.object().hca
-    }
-
-    /// Its number.
-    pub fn number(&self) -> u32 {
-        self.handle.number()
-    }
-
-    /// How many completions it holds.
-    pub fn capacity(&self) -> u32 {
-        self.ring.entries() - 1
-    }
-
-    /// A handle with which another thread can create queues on this CQ.
-    pub fn handle(&self) -> CqHandle {
-        self.handle.clone()
-    }
-
-    /// Takes the next completion, if there is one. Its request's slot can be posted again at once.
-    ///
-    /// It takes no lock, allocates nothing and makes no system call, unless a queue has just come or gone.
-    ///
-    /// # Errors
-    /// If the card's entry fits no request. Only that entry is skipped. A request that *failed* is not an
-    /// error here: see [`Completion::status`].
     #[inline(always)]
-    pub fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
+    pub(crate) fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
         let (mut index, mut next) = self.peek();
-        if self.handle.0.needs_poller() {
+        if self.door.needs_poller() {
             if !self.attend() {
                 return Ok(None);
             }
@@ -110,8 +74,7 @@ impl CompletionQueue {
     #[cold]
     #[inline(never)]
     fn attend(&mut self) -> bool {
-        let shared = self.handle.0.clone();
-        shared.with_inbox(|inbox| {
+        self.door.clone().with_inbox(|inbox| {
             self.settle(inbox);
             self.ring.is_written(self.index)
         })
@@ -154,20 +117,3 @@ impl CompletionQueue {
         inbox.release_cleaned(start, start.wrapping_add(count));
     }
 }
-
-impl Drop for CompletionQueue {
-    fn drop(&mut self) {
-        self.handle.0.abandon();
-        if self.signal.is_some() {
-            self.hca().events.unsubscribe(self.number());
-        }
-    }
-}
-
-impl AsRef<CqHandle> for CompletionQueue {
-    fn as_ref(&self) -> &CqHandle {
-        &self.handle
-    }
-}
-
-debug_by!(CompletionQueue: number, capacity);

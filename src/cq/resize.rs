@@ -20,17 +20,17 @@ impl CompletionQueue {
     /// [`Invalid`](Error::Invalid) if it would be too small for its queues or for what it holds, and those
     /// of [`Device::completion_queue`](crate::Device::completion_queue). The CQ is then unchanged.
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
-        let shared = self.handle.0.clone();
-        shared.with_inbox(|inbox| {
-            self.settle(inbox);
+        self.consumer.door.clone().with_inbox(|inbox| {
+            self.consumer.settle(inbox);
             self.replace_ring(inbox, capacity)
         })
     }
 
     fn replace_ring(&mut self, inbox: &mut Inbox, capacity: u32) -> Result<()> {
-        let (hca, cqn, start) = (self.hca().clone(), self.number(), self.index);
-        let waiting =
-            (0..self.ring.entries()).take_while(|&n| self.ring.is_written(start.wrapping_add(n))).count();
+        let (hca, cqn, start) = (self.hca().clone(), self.number(), self.consumer.index);
+        let waiting = (0..self.consumer.ring.entries())
+            .take_while(|&n| self.consumer.ring.is_written(start.wrapping_add(n)))
+            .count();
         let needed = inbox.least_capacity().max(waiting as u64);
         if check_range("a CQ's capacity", capacity, 1..=hca.caps.max_cq_capacity).map(u64::from)? < needed {
             return Err(Error::Invalid(format!(
@@ -42,19 +42,20 @@ impl CompletionQueue {
         let (mut ring, mtt) = context::new_ring(&hca, capacity, start.wrapping_add(1))?;
         context::resize(&hca, cqn, &self.rings, ring.entries(), mtt)?;
 
-        let marker = hca.firmware.platform.wait(MARKER_TIMEOUT, || Ok(find_marker(&self.ring, start)))?;
+        let marker =
+            hca.firmware.platform.wait(MARKER_TIMEOUT, || Ok(find_marker(&self.consumer.ring, start)))?;
         let count = marker.ok_or(Error::Timeout {
             waiting_for: format!("the entry that ends the old ring of CQ {cqn:#x}"),
             after: MARKER_TIMEOUT,
             hint: "the CQ is of no more use",
         })?;
         for index in (0..count).map(|n| start.wrapping_add(n)) {
-            ring.adopt(&self.ring, index, index.wrapping_add(1));
+            ring.adopt(&self.consumer.ring, index, index.wrapping_add(1));
         }
         barrier::after_writes();
         inbox.replace_ring(ring.clone());
-        self.ring = ring;
-        self.consume_up_to(start.wrapping_add(1));
+        self.consumer.ring = ring;
+        self.consumer.consume_up_to(start.wrapping_add(1));
         Ok(())
     }
 }

@@ -19,6 +19,10 @@ impl<T> ByQpn<T> {
         self.0.get(qpn.get() as usize)?.as_ref()
     }
 
+    fn iter(&self) -> impl Iterator<Item = (Qpn, &T)> {
+        (0..).zip(&self.0).filter_map(|(index, value)| Some((Qpn::from_word(index), value.as_ref()?)))
+    }
+
     fn set(&mut self, qpn: Qpn, value: Option<T>) {
         let index = qpn.get() as usize;
         if value.is_some() && index >= self.0.len() {
@@ -60,6 +64,26 @@ impl Routes {
             Queue::Sender(qpn) => self.senders.set(qpn, sender),
             Queue::Receiver(qpn) | Queue::SrqUser(qpn) => self.receivers.set(qpn, receiver),
         }
+    }
+
+    /// Ends every outstanding request, and gives their tokens. Those of a QP's queue are in order.
+    pub(super) fn flush(&mut self) -> Vec<(Queue, u64)> {
+        let mut all = Vec::new();
+        for (qpn, ledger) in self.senders.iter() {
+            all.extend(ledger.flush().map(|token| (Queue::Sender(qpn), token)));
+        }
+        for (qpn, receiver) in self.receivers.iter() {
+            if let Supply::Own(ledger) = &receiver.supply {
+                all.extend(ledger.flush().map(|token| (Queue::Receiver(qpn), token)));
+            }
+        }
+        for (srqn, srq) in self.plain_srqs.srqs() {
+            all.extend(srq.flush().map(|token| (Queue::PlainSrq(srqn), token)));
+        }
+        for (srqn, srq) in self.xrc_srqs.srqs() {
+            all.extend(srq.flush().map(|token| (Queue::XrcSrq(srqn), token)));
+        }
+        all
     }
 
     /// The queue whose request an entry completes.

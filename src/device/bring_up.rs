@@ -50,7 +50,7 @@ pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions, last: 
         firmware.lend_pages(Stage::RunFirmware, MAP_FA, UNMAP_FA, pages)?;
         firmware.run(Command::new(RUN_FW, 0))?;
         // Until firmware runs, the buffer may hold anything.
-        firmware.watch(error_buffer);
+        firmware.health.watch(error_buffer);
         set_page_size(&firmware)
     })?;
     may_stop!();

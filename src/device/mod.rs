@@ -190,12 +190,15 @@ impl Device {
         self.hca.events.completion_vectors()
     }
 
-    /// Looks whether the firmware is alive. Polling a CQ does not, so call this when completions stop coming.
+    /// Looks whether the firmware is alive, as a thread of the device does ten times a second.
+    ///
+    /// Once the card has failed, every outstanding request completes as [flushed](crate::Syndrome::Flushed), and
+    /// this says why. Drop the handles and open the device again.
     ///
     /// # Errors
     /// [`Error::Fatal`] or [`Error::NotResponding`].
     pub fn check_health(&self) -> Result<()> {
-        self.hca.firmware.check_health()
+        self.hca.firmware.health.check()
     }
 
     /// The device's clock, which has an arbitrary start. It is real time, unless a model runs on a virtual clock.

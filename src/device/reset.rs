@@ -4,15 +4,12 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::cmd::ready_for_first_command;
+use crate::cmd::{FLASH_SEMAPHORE, ready_for_first_command};
 use crate::error::{Error, Result};
 use crate::platform::pci::*;
 use crate::platform::{Bar, Platform};
 use crate::trace::{Event, Tracer};
 
-/// Reading zero takes it, and locks out flash updates. The reset releases it. Firmware needs it to start,
-/// so nothing else may ever read it.
-const FLASH_SEMAPHORE: u64 = 0xf03fc;
 const RESET: u64 = 0xf0010;
 const SEMAPHORE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The card answers for a while after the reset write, so an early answer would prove nothing.

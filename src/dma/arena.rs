@@ -106,6 +106,7 @@ impl Dma {
 
     /// Zeroed memory. Its bus address is a multiple of `len` rounded up to a power of two.
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Arc<DmaBuf>> {
+        self.space.platform.admit_buffer(len)?;
         let (mapping, offset) = if len <= LARGEST_BLOCK {
             self.carve(block_order(len))?
         } else {

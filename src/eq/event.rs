@@ -96,6 +96,8 @@ pub enum Event {
     CqAccessError(u32),
     /// The firmware has crashed, or the card has gone. [`Device::check_health`](crate::Device::check_health) says which.
     Fatal,
+    /// The card's interrupts have stopped arriving. Events still come, but up to 100 ms late.
+    InterruptsLost,
     /// This many events were dropped, because nobody collected earlier ones.
     Lost(u64),
     /// An event that has no variant of its own, by its type and subtype.

@@ -6,6 +6,7 @@ mod event;
 mod queue;
 mod service;
 mod signal;
+mod watchdog;
 
 pub use backlog::EventStream;
 pub use event::{Event, QpFault};

@@ -74,8 +74,8 @@ impl Builder<'_> {
 }
 
 impl EventQueue {
-    /// Hands over the waiting entries, at most one lap of them.
-    pub(super) fn drain(&mut self, mut handle: impl FnMut(Report)) {
+    /// Hands over the waiting entries, at most one lap of them, and says whether there were any.
+    pub(super) fn drain(&mut self, mut handle: impl FnMut(Report)) -> bool {
         let start = self.index;
         while self.index.wrapping_sub(start) < self.ring.entries()
             && let Some((eqe, _)) = self.ring.get::<Eqe>(self.index)
@@ -89,6 +89,7 @@ impl EventQueue {
         if self.index != start {
             self.arm();
         }
+        self.index != start
     }
 
     /// Asks for an interrupt as soon as the queue is not empty.

@@ -12,9 +12,10 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK};
 use super::dispatch::Recipients;
 use super::event::event_mask;
 use super::queue::{Builder, EventQueue};
+use super::watchdog::{PATROL_MS, Watchdog};
 use super::{Event, EventStream, Signal};
 use crate::cmd::opcode::{MAP_EQ, NOP};
-use crate::cmd::{Capabilities, Command, ErrorBuffer, Firmware};
+use crate::cmd::{Capabilities, Command, Firmware, Health};
 use crate::error::{Error, Result, check_range};
 use crate::icm::Icm;
 use crate::platform::{Bar, EventFd};
@@ -31,8 +32,6 @@ const UNMAP: u32 = 1 << 31;
 const AT_ONCE: u32 = 0x1f;
 const TEST_TOKEN: u16 = 0x0001;
 const TEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// The thread also looks this often without an interrupt: one may be lost, and crashed firmware raises none.
-const PATROL_MS: u16 = 100;
 
 struct Shared {
     state: Mutex<(Recipients, Vec<EventQueue>)>,
@@ -110,7 +109,7 @@ impl Events {
         shared.test(firmware, wanted.enabled)?;
         let thread = shared
             .clone()
-            .spawn(firmware.error_buffer())
+            .spawn(firmware.health.clone(), wanted.enabled)
             .map_err(Error::io("starting the interrupt thread"))?;
         Ok(Self { shared, thread: Some(thread), stream, first_eqn })
     }
@@ -154,6 +153,11 @@ impl Events {
         let signal = Arc::new(Signal::new()?);
         self.shared.drained(|recipients| recipients.waiters.insert(cqn, signal.clone()));
         Ok(signal)
+    }
+
+    /// From now on, losing this port's link wakes those who wait on a CQ.
+    pub(crate) fn watch_port(&self, port: u8) {
+        self.shared.drained(|recipients| recipients.used_ports.insert(port));
     }
 
     pub(crate) fn unsubscribe(&self, cqn: u32) {
@@ -203,19 +207,25 @@ impl Shared {
         expect("interrupt", hint, &|| !interrupts || self.vectors[ASYNC].read().is_ok())
     }
 
-    fn spawn(self: Arc<Self>, mut error_buffer: Option<ErrorBuffer>) -> std::io::Result<JoinHandle<()>> {
+    fn spawn(self: Arc<Self>, health: Arc<Health>, interrupts: bool) -> std::io::Result<JoinHandle<()>> {
         let epoll = Epoll::new()?;
         for (vector, index) in self.vectors.iter().zip(0..) {
             epoll.ctl(ControlOperation::Add, vector.as_raw_fd(), EpollEvent::new(EventSet::IN, index))?;
         }
-        let mut ready = vec![EpollEvent::default(); self.vectors.len()];
+        let (mut ready, mut watchdog) =
+            (vec![EpollEvent::default(); self.vectors.len()], Watchdog::default());
         std::thread::Builder::new().name("mlx4-interrupts".into()).spawn(move || {
             while !self.stopping.load(SeqCst) {
                 // A signal only means an early look.
                 let count = epoll.wait(PATROL_MS.into(), &mut ready).unwrap_or(0);
                 ready[..count].iter().for_each(|event| drop(self.vectors[event.data() as usize].read()));
-                let crashed = count == 0 && error_buffer.take_if(|buffer| buffer.check().is_err()).is_some();
-                self.drained(|recipients| crashed.then(|| recipients.announce(Event::Fatal)));
+                let (recipients, queues) = &mut *lock(&self.state);
+                let found = recipients.drain(queues);
+                if count > 0 {
+                    watchdog.interrupted();
+                } else if let Some(event) = watchdog.patrolled(&health, found && interrupts) {
+                    recipients.announce(event);
+                }
             }
         })
     }

@@ -136,7 +136,7 @@ syndromes! {
     0x01 LocalLength "local length error: the message is longer than the receive buffer, or than the port allows"
     0x02 LocalQpOperation "local QP operation error: the card could not make sense of the request"
     0x04 LocalProtection "local protection error: a buffer's region is gone, or belongs to another protection domain"
-    0x05 Flushed "flushed: the QP was in the error state"
+    0x05 Flushed "flushed: the QP was in the error state, or the card has failed"
     0x06 Bind "bind error: a registration or invalidation was refused"
     0x10 BadResponse "bad response: the peer answered with an unexpected packet"
     0x11 LocalAccess "local access error: the peer's RDMA write with immediate data was refused"

@@ -108,6 +108,20 @@ pub enum Error {
         words: Vec<u32>,
     },
 
+    /// A wait ended because this port lost its link. The CQ is still good.
+    #[error("port {port} lost its link; check the cable, and connect again once the port is ACTIVE")]
+    #[non_exhaustive]
+    LinkDown {
+        /// Its number, from 1.
+        port: u8,
+    },
+
+    /// A wait ended because interrupts have stopped arriving. The CQ is still good, but waits last up to 100 ms longer.
+    #[error(
+        "the card's interrupts have stopped arriving; check interrupt remapping, then open the device again"
+    )]
+    InterruptsLost,
+
     /// An earlier command never finished, so the firmware takes no more.
     #[error(
         "the firmware takes no commands since {command} did not finish; close the device and open it again"

@@ -109,16 +109,22 @@ impl Object {
         Ok(())
     }
 
+    /// Notes that the card, for the reason in `error`, may use the object until it is reset.
+    pub(crate) fn strand(&self, error: Error) {
+        let level =
+            if matches!(error, Error::Command { .. }) { log::Level::Error } else { log::Level::Debug };
+        log::log!(level, "{error}; the object's number and memory stay out of use");
+        self.stuck.store(true, Relaxed);
+        self.hca.firmware.spoil(error);
+    }
+
     /// Ends the object's life, and gives its number to a caller that must delay the number's reuse.
     /// If the card does not let go, number and memory stay out of use until it has been reset.
     pub(crate) fn close(&mut self) -> Option<Number> {
         let number = self.number.take()?;
         if !self.stuck.load(Relaxed) {
             let Err(error) = self.take_back() else { return Some(number) };
-            let level =
-                if matches!(error, Error::Command { .. }) { log::Level::Error } else { log::Level::Debug };
-            log::log!(level, "{error}; the object's number and memory stay out of use");
-            self.hca.firmware.spoil(error);
+            self.strand(error);
         }
         self.parents.iter().for_each(|parent| parent.object().stuck.store(true, Relaxed));
         self.hca.firmware.keep((number, std::mem::take(&mut self.loans)));

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use super::{Kind, Layout, Table};
 use crate::cmd::opcode::{MAP_ICM_AUX, SET_ICM_SIZE, UNMAP_ICM_AUX};
 use crate::cmd::{Command, Firmware, Reserved};
-use crate::dma::{Buddy, DmaBuf};
-use crate::error::Result;
+use crate::dma::{Buddy, DmaBuf, PAGE};
+use crate::error::{Error, Result};
 use crate::stage::Stage;
 use crate::sync::lock;
 
@@ -26,6 +26,13 @@ impl Icm {
         /// The firmware writes its own entries, so ours start on another cache line.
         const MTTS_PER_LINE: u32 = 16;
         let aux_pages = firmware.run(Command::new(SET_ICM_SIZE, 0).param(layout.bytes))?;
+        // Cards ask for about 1/500 of the space.
+        if aux_pages > layout.bytes / PAGE as u64 / 32 {
+            let bytes = layout.bytes;
+            return Err(Error::Unsupported(format!(
+                "the firmware asks for {aux_pages} pages to serve {bytes} bytes of ICM"
+            )));
+        }
         firmware.lend_pages(Stage::MapIcm, MAP_ICM_AUX, UNMAP_ICM_AUX, aux_pages)?;
 
         let mut free_mtts = Buddy::new(layout.mtt.entries.ilog2());

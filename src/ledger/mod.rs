@@ -2,13 +2,15 @@
 //!
 //! A queue needs its CQ, and a CQ must find its queues. This floor below both cuts that knot. A *ledger*
 //! says which requests are outstanding, and has one writer on each side, so neither side takes a lock or
-//! an atomic read-modify-write. The CQ's *inbox* is how a queue joins and leaves.
+//! an atomic read-modify-write. A queue joins and leaves through the CQ's *door*, by a note in its *inbox*.
 
+mod door;
 mod inbox;
 mod link;
 mod ordered;
 mod shared;
 
+pub(crate) use door::Door;
 pub(crate) use inbox::{Inbox, Note, Queue, Receiver, Route, Supply, distance};
 pub use link::CqHandle;
 pub(crate) use link::{CqShared, Membership};

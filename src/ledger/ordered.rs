@@ -1,9 +1,9 @@
 //! The outstanding requests of a send queue or of a QP's own receive queue, which complete in order.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use crate::error::PostError;
+use crate::sync::{AtomicBool, AtomicU32, AtomicU64};
 
 /// Keeps what one thread writes off the cache line of what another does.
 #[derive(Default)]
@@ -77,6 +77,12 @@ impl OrderedLedger {
         let tail = self.tail.0.load(Acquire);
         let is_outstanding = index.wrapping_sub(tail) < self.head.0.load(Relaxed).wrapping_sub(tail);
         (!is_outstanding).then(|| !self.has_failed.load(Relaxed))
+    }
+
+    /// Ends every request, for a card that never will.
+    pub(crate) fn flush(&self) -> impl Iterator<Item = u64> {
+        self.note_failure();
+        std::iter::from_fn(|| self.complete_oldest())
     }
 
     #[inline(always)]

@@ -6,9 +6,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::prefetch::prefetch;
+use crate::sync::{AtomicU32, AtomicU64};
 
 // A state that fits in 16 bits means "free, and followed by that slot".
 /// The end of the free list, or an owned buffer that is not posted.
@@ -99,6 +99,14 @@ pub(crate) struct Returner {
 impl Returner {
     pub(crate) fn exists(&self) -> bool {
         !self.ledger.0.is_empty()
+    }
+
+    /// Ends every receive that has a token, for a card that never will.
+    pub(crate) fn flush(&mut self) -> impl Iterator<Item = u64> {
+        (0..self.ledger.0.len()).filter_map(|index| match self.complete(index as u16, false)? {
+            Taken::Token(token) => Some(token),
+            Taken::Buffer(_) | Taken::Doubtful => None,
+        })
     }
 
     /// Starts fetching what completing slot `index`, and posting again, will touch.

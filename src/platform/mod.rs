@@ -50,6 +50,11 @@ pub(crate) trait Platform: Send + Sync {
     /// The bus addresses that mappings may use.
     fn iova_ranges(&self) -> Result<Vec<RangeInclusive<u64>>>;
 
+    /// Comes before each buffer is dealt out, also from memory that is mapped already. A host may ration them.
+    fn admit_buffer(&self, _len: usize) -> Result<()> {
+        Ok(())
+    }
+
     /// Zeroed memory of a kind that [`Platform::map_dma`] takes.
     fn allocate(&self, len: usize) -> Result<HostMemory> {
         HostMemory::private(len)

@@ -69,6 +69,12 @@ impl Platform for Model {
         Ok(self.card.iova_ranges())
     }
 
+    fn admit_buffer(&self, len: usize) -> Result<()> {
+        let refusal =
+            |error| Error::io(format!("allocating {len} bytes for DMA"))(std::io::Error::other(error));
+        self.card.admit_buffer().map_err(refusal)
+    }
+
     fn map_dma(&self, iova: u64, memory: &Arc<HostMemory>) -> Result<()> {
         self.card.map_dma(iova, memory.clone()).map_err(|error| match error {
             DmaError::TooMany => too_many_mappings(),

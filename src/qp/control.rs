@@ -192,6 +192,9 @@ impl Control {
         }
         if to == ReadyToReceive {
             self.fixed.remote_qpn = attributes.remote_qpn;
+            if self.object.hca.icm.layout.ordinary_qps().contains(&self.object.number()) {
+                self.object.hca.events.watch_port(self.port);
+            }
         }
         self.state = to;
         Ok(())
@@ -214,7 +217,7 @@ impl Control {
 impl Drop for Control {
     fn drop(&mut self) {
         for group in self.groups.clone() {
-            self.detach(group).unwrap_or_else(|error| log::error!("{error}"));
+            self.detach(group).unwrap_or_else(|error| self.object.strand(error));
         }
         let number = self.object.close().map(Arc::new);
         self.sends.iter().chain(&self.receives).for_each(|membership| membership.leave(number.clone()));

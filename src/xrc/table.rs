@@ -39,6 +39,10 @@ impl SrqTable {
         }
     }
 
+    pub(crate) fn srqs(&mut self) -> impl Iterator<Item = (Srqn, &mut Returner)> {
+        (0..).map(Srqn::from_word).zip(&mut self.entries)
+    }
+
     /// Whether there are so many SRQs that a message is likely to find its own out of the CPU's cache.
     #[inline(always)]
     pub(crate) fn is_large(&self) -> bool {

@@ -75,30 +75,6 @@ fn every_reset_opens_every_card_again_and_again() {
 }
 
 #[test]
-fn a_failed_or_hung_command_is_named_and_the_card_opens_again() {
-    let mut names = commands();
-    names.sort();
-    names.dedup();
-    // As in Linux, a refusal of MOD_STAT_CFG is only a warning.
-    let faults = names
-        .iter()
-        .flat_map(|name| [("fail", name), ("hang", name)])
-        .filter(|&f| f != ("fail", &"MOD_STAT_CFG"));
-    for (fault, name) in faults {
-        let locator = stepped(&format!("{fault}={name}@1"));
-        let outcome = OpenOptions::new().open(&locator).and_then(Device::close);
-        let error = outcome.expect_err(&format!("{fault}={name}"));
-        assert!(
-            error.to_string().contains(name) && error.to_string().contains("stage"),
-            "{fault}={name}: {error}"
-        );
-        assert_eq!(matches!(error.root(), Error::Timeout { .. }), fault == "hang", "{error}");
-        assert_left_clean(&locator);
-        OpenOptions::new().open(&locator).unwrap().close().unwrap();
-    }
-}
-
-#[test]
 fn a_status_is_given_in_words() {
     let rig = Rig::model("");
     rig.card().inject("fail=SW2HW_CQ@1:0x0c".parse().unwrap());

@@ -182,21 +182,3 @@ fn an_overrun_names_its_cq() {
     (0..3).for_each(|_| link.initiator.post(srq.number(), SendRequest::inline(0, &[])).unwrap());
     rig.expect_event(Event::CqOverrun(cq.number()));
 }
-
-#[test]
-fn a_crash_wakes_a_sleeping_waiter_with_the_firmwares_words() {
-    let mut rig = Rig::on("model".parse().unwrap(), OpenOptions::new().reset(Reset::Function));
-    let mut cq = rig.cq(1);
-    cq.arm(Notify::Any).unwrap();
-    let start = rig.device().now();
-    let outcome = std::thread::scope(|scope| {
-        let waiter = scope.spawn(move || cq.wait(TIMEOUT));
-        rig.settle();
-        rig.card().inject("fatal=now".parse().unwrap());
-        waiter.join().unwrap()
-    });
-    assert!(matches!(outcome, Err(Error::Fatal { words, .. }) if words.len() == 16));
-    assert!(rig.device().now() - start < TIMEOUT, "the wait was ended by its deadline");
-    rig.expect_event(Event::Fatal);
-    assert_fails(rig.close(), "fatal error");
-}

@@ -31,15 +31,19 @@ fn a_class_gets_its_datagrams_while_it_has_an_owner() {
     let rig = managed();
     let [asker, owner] = [1, 2].map(|port| rig.device().management_class(port, VENDOR).unwrap());
     asker.send(&Mad::to(2, get(VENDOR, 9)).service_level(3)).unwrap();
-    let request = owner.receive(TIMEOUT).unwrap();
+    let request = owner.receive(TIMEOUT).unwrap().unwrap();
     assert_eq!(request, Mad::to(1, get(VENDOR, 9)).service_level(3));
-    assert!(!is_readable(owner.as_fd()) && owner.receive(Duration::ZERO).is_none());
+    assert!(!is_readable(owner.as_fd()) && owner.receive(Duration::ZERO).unwrap().is_none());
     assert_fails(asker.send(&Mad::to(2, get(PERFORMANCE, 9))), "of class 0x04");
     assert_fails(asker.send(&request.service_level(16)), "a service level");
 
     drop(owner);
     asker.send(&Mad::to(2, get(VENDOR, 9))).unwrap();
-    assert_eq!(asker.receive(TIMEOUT).unwrap().bytes[3..6], [GET_RESPONSE, 0, 0x0c], "not supported");
+    assert_eq!(
+        asker.receive(TIMEOUT).unwrap().unwrap().bytes[3..6],
+        [GET_RESPONSE, 0, 0x0c],
+        "not supported"
+    );
 }
 
 #[test]
@@ -48,8 +52,8 @@ fn the_firmware_answers_on_both_qps_whoever_owns_the_class() {
     for (class, attribute) in [(0x01, 0x15), (PERFORMANCE, 0x12)] {
         let [asker, owner] = [1, 2].map(|port| rig.device().management_class(port, class).unwrap());
         asker.send(&Mad::to(2, get(class, attribute))).unwrap();
-        assert_eq!(asker.receive(TIMEOUT).unwrap().bytes[3..6], [GET_RESPONSE, 0, 0]);
-        assert!(owner.receive(Duration::ZERO).is_none());
+        assert_eq!(asker.receive(TIMEOUT).unwrap().unwrap().bytes[3..6], [GET_RESPONSE, 0, 0]);
+        assert!(owner.receive(Duration::ZERO).unwrap().is_none());
     }
 }
 

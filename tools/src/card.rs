@@ -161,7 +161,10 @@ impl CardArgs {
                 let device = options.profile(profile).open(locator).map_err(|error| self.advise(error))?;
                 let firmware = device.identity().firmware.to_string();
                 let origin = Origin { device: locator.to_string(), model: locator.is_model(), firmware };
-                let (outcome, closed) = (dump::witness(job(&device, origin)), device.close());
+                // A job sees a crash only as flushed requests.
+                let outcome = job(&device, origin)
+                    .map_err(|error| device.check_health().map_or_else(Into::into, |()| error));
+                let (outcome, closed) = (dump::witness(outcome), device.close());
                 outcome.and_then(|value| Ok(closed.map(|()| value)?))
             },
         )

@@ -64,7 +64,7 @@ impl Handle {
         })
     }
 
-    fn wait<T>(&self, timeout: Duration, probe: impl Fn(&Exchange) -> Option<T>) -> Option<T> {
+    fn wait<T>(&self, timeout: Duration, probe: impl Fn(&Exchange) -> Option<T>) -> Result<Option<T>> {
         self.manager.service.wait(timeout, |table| probe(table.exchanges.get(&self.id)?))
     }
 
@@ -136,7 +136,7 @@ impl Attempt {
             Phase::Deciding => Some(Ok((exchange.terms, exchange.ours.clone()?, exchange.theirs.clone()?))),
             _ => Some(Err(failed(exchange.failure.clone()))),
         });
-        let Some((terms, ours, theirs)) = outcome.transpose()? else { return Ok(None) };
+        let Some((terms, ours, theirs)) = outcome?.transpose()? else { return Ok(None) };
         if ours.qpn != qp.number() {
             return Err(Error::Invalid(format!(
                 "the attempt was made for QP {}, not {}",
@@ -269,13 +269,17 @@ impl Connection {
 
     /// Where it stands.
     pub fn state(&self) -> State {
-        self.wait_for(State::Accepted, Duration::ZERO)
+        let Handle { manager, id } = &self.handle;
+        manager.service.look(|table| table.exchanges.get(id).map_or(State::Closed, state))
     }
 
     /// Sleeps until it has reached `wanted` or a later state, for up to `timeout`. Gives the state that it is in.
-    pub fn wait_for(&self, wanted: State, timeout: Duration) -> State {
-        self.handle.wait(timeout, |exchange| (state(exchange) >= wanted).then_some(()));
-        self.handle.wait(Duration::ZERO, |exchange| Some(state(exchange))).unwrap_or(State::Closed)
+    ///
+    /// # Errors
+    /// [`Driver`](Error::Driver) if the card has failed.
+    pub fn wait_for(&self, wanted: State, timeout: Duration) -> Result<State> {
+        self.handle.wait(timeout, |exchange| (state(exchange) >= wanted).then_some(()))?;
+        Ok(self.state())
     }
 
     /// Sleeps until the peer has confirmed the connection. It may have ended since.
@@ -288,7 +292,7 @@ impl Connection {
             Phase::Replying => None,
             _ => Some(Err(failed(exchange.failure.clone()))),
         });
-        outcome.unwrap_or_else(|| Err(silence(timeout)))
+        outcome?.unwrap_or_else(|| Err(silence(timeout)))
     }
 
     /// Asks the peer to end the connection. [`State::TimeWait`] follows when it confirms, or has been asked 16 times.

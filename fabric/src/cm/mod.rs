@@ -166,13 +166,20 @@ pub struct Listener {
 
 impl Listener {
     /// Takes the oldest request, and sleeps for up to `timeout` if there is none yet.
-    pub fn next_request(&self, timeout: Duration) -> Option<Request> {
-        let (id, terms, theirs) = self.manager.service.wait(timeout, |table| {
+    ///
+    /// # Errors
+    /// [`Driver`](crate::Error::Driver) if the card has failed.
+    pub fn next_request(&self, timeout: Duration) -> Result<Option<Request>> {
+        let found = self.manager.service.wait(timeout, |table| {
             let id = table.backlogs.get_mut(&self.service)?.pop_front()?;
             let exchange = table.exchanges.get(&id)?;
             Some((id, exchange.terms, exchange.theirs.clone()?))
         })?;
-        Some(Request { handle: Handle { manager: self.manager.clone(), id }, terms, theirs })
+        Ok(found.map(|(id, terms, theirs)| Request {
+            handle: Handle { manager: self.manager.clone(), id },
+            terms,
+            theirs,
+        }))
     }
 }
 

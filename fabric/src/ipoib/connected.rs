@@ -174,7 +174,7 @@ impl Connections {
 
     /// Moves every connection along, and ends those that are idle or that the peer has ended.
     pub(super) fn tend(&mut self, buffers: &mut SendBuffers, now: Instant) {
-        while let Some(request) = self.listener.next_request(Duration::ZERO) {
+        while let Some(request) = self.listener.next_request(Duration::ZERO).ok().flatten() {
             self.accept(request, now)
                 .unwrap_or_else(|error| log::warn!("a connection was not accepted: {error}"));
         }

@@ -47,7 +47,7 @@ impl SubnetAdmin {
 
     /// A number that grows whenever the port's link or its manager changes. Earlier paths may then be wrong.
     pub fn epoch(&self) -> u64 {
-        self.service.wait(Duration::ZERO, |client| Some(client.epoch)).unwrap_or_default()
+        self.service.look(|client| client.epoch)
     }
 
     /// The path to the port with `destination`, in the partition `pkey`.
@@ -112,9 +112,9 @@ impl PathQuery {
     ///
     /// # Errors
     /// [`Refused`](crate::Error::Refused) if there is no such path, and [`Timeout`](crate::Error::Timeout) once
-    /// every attempt has gone unanswered.
+    /// every attempt has gone unanswered. [`Driver`](crate::Error::Driver) if the card has failed.
     pub fn wait(&self, timeout: Duration) -> Result<Option<PathRecord>> {
-        let outcome = self.admin.service.wait(timeout, |client| client.outcome(self.transaction));
+        let outcome = self.admin.service.wait(timeout, |client| client.outcome(self.transaction))?;
         let parse = |bytes| {
             PathRecord::parse(&bytes)
                 .filter(|path| path.destination == self.destination)
@@ -153,7 +153,7 @@ impl Membership {
             let group = client.groups.get(&self.key)?;
             group.record.map(Ok).or(group.failure.map(Err))
         };
-        self.admin.service.wait(timeout, look).transpose().map_err(|failure| self.failed(failure))
+        self.admin.service.wait(timeout, look)?.transpose().map_err(|failure| self.failed(failure))
     }
 }
 

@@ -125,7 +125,8 @@ impl Device {
     }
 
     pub fn bar_write(&mut self, bar: u8, offset: u64, from: &[u8]) {
-        if self.gone {
+        // No driver can know of a crash in time to stop its threads' doorbells.
+        if self.gone || self.dead && bar == 2 {
             return;
         }
         let outcome = self.check_access(bar).and_then(|()| {
@@ -160,6 +161,7 @@ impl Device {
                 self.dead = true;
             }
             Fault::RestartManager => {}
+            Fault::Corrupt(output, nth) => self.hca.until_corruption[output as usize] = nth,
             Fault::InterruptsLost(lost) => self.hca.bus.interrupts_lost = lost,
             Fault::SemaphoreHeld(held) => self.locks.stranger_holds_semaphore = held,
             Fault::BusDead(gone) => (self.gone, self.dead) = (gone, self.dead || gone),

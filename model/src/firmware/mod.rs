@@ -9,6 +9,7 @@ use crate::hca::{Area, Class, Hca};
 use crate::layout::boot::{mad_demux, page, stat_cfg};
 use crate::layout::command::{Command, Op, Stage, hcr};
 use crate::layout::context::mgid;
+use crate::options::Output;
 use crate::qp::Qps;
 use crate::rules::{self, Checked, only_named_bits, require};
 
@@ -106,8 +107,14 @@ impl Call {
         }
         let mut reply = self.dispatch(command.op, hca, qps, input)?;
         if has_output {
+            hca.corrupt(Output::Reply, &mut reply.mailbox);
             hca.bus.write(self.out_param, &reply.mailbox)?;
         } else {
+            if let Some(value) = &mut reply.immediate {
+                let mut bytes = value.to_be_bytes();
+                hca.corrupt(Output::Reply, &mut bytes);
+                *value = u64::from_be_bytes(bytes);
+            }
             reply.mailbox.clear();
         }
         Ok(reply)

@@ -11,6 +11,7 @@ use crate::layout::command::status;
 use crate::layout::context::cqc;
 use crate::layout::queue::{cq_error_event, cqe, cqe_opcode, cqe_timestamp, eqe, event};
 use crate::observer::Event;
+use crate::options::Output;
 use crate::packet::MASK_24;
 use crate::rules::{self, Checked, Failure, only_named_bits, ranged, require, unmodelled};
 
@@ -267,6 +268,7 @@ impl Hca {
             cq.solicited = cq.producer;
         }
         let wakes = cq.armed == Armed::Any || cq.armed == Armed::Solicited && solicited;
+        self.corrupt(Output::Cqe, &mut entry);
         cqe::OWNER.set(&mut entry, ring.lap(index));
         self.log.tell(Event::Completion { cqn, cqe: &entry });
         self.publish(ring, index, self.objects.profile.cqe.content, &entry)?;

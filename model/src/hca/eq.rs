@@ -6,6 +6,7 @@ use crate::layout::boot::dev_cap;
 use crate::layout::context::eqc;
 use crate::layout::mad::port_info;
 use crate::layout::queue::{eqe, event, management_event, port_event};
+use crate::options::Output;
 use crate::packet::MASK_24;
 use crate::port::{Change, agent};
 use crate::rules::{self, Checked, only_named_bits, ranged, require, unmodelled};
@@ -167,6 +168,7 @@ impl Hca {
         require!(room, EQ_OVERRUN, "its doorbell has released none of the last {} events", ring.slots());
         eqc::PRODUCER_INDEX.set(&mut eq.context, index + 1);
         let vector = eq.fire();
+        self.corrupt(Output::Eqe, &mut entry);
         eqe::OWNER.set(&mut entry, ring.lap(index));
         self.publish(ring, index, self.objects.profile.eqe.content, &entry)?;
         if let Some(vector) = vector {

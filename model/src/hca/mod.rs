@@ -31,7 +31,7 @@ use crate::layout::boot::{config_dev, dev_cap, diagnostics};
 use crate::layout::command::Stage;
 use crate::layout::{Field, Layout};
 use crate::observer::Log;
-use crate::options::Options;
+use crate::options::{Options, Output, strikes};
 use crate::packet::Packet;
 use crate::port::{Node, Traffic};
 use crate::rules::{self, Checked, ranged, require};
@@ -84,6 +84,8 @@ pub(crate) struct Hca {
     pub settings: [u8; config_dev::SIZE],
     /// Packets on their way to a port.
     pub outbox: VecDeque<Packet>,
+    /// By [`Output`], the countdowns to what will be corrupted.
+    pub until_corruption: [u32; 3],
     /// Tells an object from an earlier one with the same number.
     serial: u32,
     /// The card's place on the fabric.
@@ -106,6 +108,7 @@ impl Hca {
             diagnostics: [[0; diagnostics::SIZE]; 2],
             settings: [0; config_dev::SIZE],
             outbox: VecDeque::new(),
+            until_corruption: [0; 3],
             serial: 0,
             index,
             figures,
@@ -139,6 +142,16 @@ impl Hca {
     pub fn count(&mut self, port: usize, counter: Field) {
         let count = counter.get(&self.diagnostics[port]) + 1;
         counter.set(&mut self.diagnostics[port], count);
+    }
+
+    /// Damages `bytes` if that fault strikes now. Extreme values find the most.
+    pub fn corrupt(&mut self, output: Output, bytes: &mut [u8]) {
+        if !bytes.is_empty() && strikes(&mut self.until_corruption[output as usize]) {
+            for _ in 0..self.rng.usize(1..=8) {
+                let byte = &mut bytes[self.rng.usize(..bytes.len())];
+                *byte = [0, 0xff, self.rng.u8(..), *byte ^ 1 << self.rng.u8(..8)][self.rng.usize(..4)];
+            }
+        }
     }
 
     /// A reply that is 0 in every field and junk elsewhere.

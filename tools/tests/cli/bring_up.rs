@@ -162,7 +162,9 @@ fn names<'a>(steps: &'a [Value], key: &str, value: &str) -> Vec<&'a str> {
 #[test]
 fn selftest_has_a_probe_for_every_doubt() {
     let mut steps = Vec::new();
-    for (card, skipped) in [("card=cx2,loopback=forced", &["roce-steering"][..]), ("link=eth", &["self-activation"])] {
+    for (card, skipped) in
+        [("card=cx2,loopback=forced", &["roce-steering"][..]), ("link=eth", &["self-activation"])]
+    {
         let (status, more) = selftest(&format!(",{card} --risky"));
         assert_eq!((status, &names(&more, "verdict", "skipped")[..]), (Some(0), skipped), "{more:#?}");
         steps.extend(more);

@@ -1,0 +1,154 @@
+//! Whether cost grows in step with size, and whether a long run's memory stays flat.
+//!
+//! It runs on the model, whose own work and memory are in every figure. Each measurement has a process of its own.
+
+use std::collections::VecDeque;
+use std::process::{Command, ExitCode};
+use std::time::{Duration, Instant};
+
+use mlx4_vfio::*;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Each is measured at this size and at a tenth of it.
+const KINDS: [(&str, usize); 4] =
+    [("srqs", 65_536), ("qps", 65_536), ("regions", 65_536), ("region-bytes", 4 << 30)];
+const MOST_GROWTH: f64 = 12.0;
+const RUNS: usize = 9;
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+fn main() -> ExitCode {
+    // Cargo adds the flag.
+    let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
+    let outcome = match (args.first().map(String::as_str), args.get(1).map(|count| count.parse()), args.len())
+    {
+        (None, ..) => compare(),
+        (Some("soak"), Some(Ok(messages @ 100_000..)), 2) => soak(messages),
+        (Some(kind), Some(Ok(size)), 2) if KINDS.iter().any(|known| known.0 == kind) => measure(kind, size),
+        _ => Err("usage: cargo bench --bench scale [-- soak MESSAGES], with at least 100000 messages".into()),
+    };
+    outcome.inspect_err(|error| eprintln!("scale: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+/// The process's ordinary memory that is in use, and all DMA memory, which only a real IOMMU would make resident.
+fn memory(device: &Device) -> Result<f64> {
+    let (mut kib, mut resident) = (0.0, 0.0);
+    for line in std::fs::read_to_string("/proc/self/smaps")?.lines() {
+        match line.split_once(':') {
+            Some(("Anonymous", size)) => resident = size.trim_end_matches("kB").trim().parse()?,
+            // Only DMA memory is kept from a child process.
+            Some(("VmFlags", flags)) if !flags.contains(" dc") => kib += resident,
+            _ => {}
+        }
+    }
+    Ok(kib / 1024.0 + device.usage().dma_bytes as f64 / f64::from(1 << 20))
+}
+
+/// Prints the milliseconds of set-up and of teardown, and the MiB that were added.
+fn measure(kind: &str, size: usize) -> Result {
+    let most = 1 << 16;
+    let profile = Profile::default().qps(most).srqs(most).regions(most).translations(4 * most);
+    let device = OpenOptions::new().profile(profile).open(&"model:clock=virtual".parse()?)?;
+    let (pd, domain, mut cq) =
+        (device.protection_domain()?, device.xrc_domain()?, device.completion_queue(16 * most)?);
+    let (before, start) = (memory(&device)?, Instant::now());
+    let make = |_| -> Result<Box<dyn Send>> {
+        Ok(match kind {
+            "srqs" => Box::new(domain.srq(&pd, &cq, SrqConfig::new(15))?),
+            "qps" => {
+                let mut qp = XrcInitiator::new(&pd, &cq, SendQueueConfig::new(15))?;
+                qp.connect(&QpAttributes::to(1, qp.number())).map(|()| Box::new(qp))?
+            }
+            "regions" => Box::new(Region::new(&pd, 4096)?),
+            _ => Box::new(Region::new(&pd, size)?),
+        })
+    };
+    let objects = (0..if kind == "region-bytes" { 1 } else { size }).map(make).collect::<Result<Vec<_>>>()?;
+    // The poller's table is part of both.
+    assert!(cq.poll()?.is_none());
+    let (set_up, added, start) = (start.elapsed(), memory(&device)? - before, Instant::now());
+    drop(objects);
+    assert!(cq.poll()?.is_none());
+    println!("{} {} {added}", set_up.as_secs_f64() * 1e3, start.elapsed().as_secs_f64() * 1e3);
+    Ok(())
+}
+
+fn measure_in_child(kind: &str, size: usize) -> Result<Vec<f64>> {
+    let output = Command::new(std::env::current_exe()?).args([kind, &size.to_string()]).output()?;
+    if !output.status.success() {
+        return Err(String::from_utf8_lossy(&output.stderr).into());
+    }
+    Ok(String::from_utf8(output.stdout)?
+        .split_whitespace()
+        .map(str::parse)
+        .collect::<std::result::Result<_, _>>()?)
+}
+
+fn compare() -> Result {
+    println!("| What | Sizes | Set-up, ms | Teardown, ms | Memory, MiB |\n|---|--:|--:|--:|--:|");
+    let mut worst = 0.0_f64;
+    for (kind, size) in KINDS {
+        let (sizes, mut best) = ([size.div_ceil(10), size], [[f64::MAX; 3]; 2]);
+        for which in (0..2 * RUNS).map(|run| run % 2) {
+            let figures = measure_in_child(kind, sizes[which])?;
+            best[which].iter_mut().zip(figures).for_each(|(best, figure)| *best = best.min(figure));
+        }
+        print!("| {kind} | {} to {} |", sizes[0], sizes[1]);
+        for (small, large) in best[0].into_iter().zip(best[1]) {
+            print!(" {small:.2} to {large:.2} (×{:.1}) |", large / small);
+            worst = worst.max(large / small);
+        }
+        println!();
+    }
+    if worst > MOST_GROWTH { Err(format!("a cost grew {worst:.1} times").into()) } else { Ok(()) }
+}
+
+/// Every 1024 messages, the oldest SRQ and the connection make way for new ones, while the CQ is full of entries.
+fn soak(messages: usize) -> Result {
+    const ROUND: usize = 1024;
+    const SRQS: usize = 16;
+    const DEPTH: u32 = (ROUND / SRQS) as u32;
+    let device = Device::open("model:clock=virtual")?;
+    let lid = device.port(1)?.activate(1, TIMEOUT)?.lid;
+    let (pd, domain) = (device.protection_domain()?, device.xrc_domain()?);
+    let (mut sends, mut receives) =
+        (device.completion_queue(ROUND as u32)?, device.completion_queue(2 * ROUND as u32)?);
+    let handle = receives.handle();
+    let new_srq = || domain.owned_srq(&pd, &handle, OwnedSrqConfig::new(DEPTH, 8));
+    let mut srqs = (0..SRQS).map(|_| new_srq()).collect::<mlx4_vfio::Result<VecDeque<_>>>()?;
+    let (rounds, start, mut samples) = (messages.div_ceil(ROUND), Instant::now(), Vec::new());
+    println!("| Messages | Memory, MiB | Seconds |\n|--:|--:|--:|");
+    for round in 0..rounds {
+        let mut initiator = XrcInitiator::new(&pd, &sends, SendQueueConfig::new(ROUND as u32))?;
+        let mut target = XrcTarget::new(&domain)?;
+        target.connect(&QpAttributes::to(lid, initiator.number()))?;
+        initiator.connect(&QpAttributes::to(lid, target.number()))?;
+        let payload = |index: usize| ((round * ROUND + index) as u64).to_le_bytes();
+        for index in 0..ROUND {
+            let bytes = payload(index);
+            initiator.post(
+                srqs[index % SRQS].number(),
+                SendRequest::inline(0, &bytes).signaled(index == ROUND - 1),
+            )?;
+        }
+        sends.wait(TIMEOUT)?.ok_or("the sends never completed")?.status()?;
+
+        drop((srqs.pop_front(), initiator, target));
+        srqs.push_back(new_srq()?);
+        for index in (0..ROUND).filter(|index| index % SRQS != 0) {
+            let ticket = receives.poll()?.and_then(Completion::into_ticket).ok_or("a message was lost")?;
+            let srq = &mut srqs[index % SRQS - 1];
+            assert_eq!(srq.payload(&ticket)?, payload(index));
+            srq.repost(ticket)?;
+        }
+        if (round + 1) * 5 / rounds > round * 5 / rounds {
+            let used = memory(&device)?;
+            println!("| {} | {used:.2} | {:.0} |", (round + 1) * ROUND, start.elapsed().as_secs_f64());
+            samples.push(used);
+        }
+    }
+    match samples[..] {
+        [first, .., last] if last > first * 1.01 => Err("memory grew by more than 1%".into()),
+        _ => Ok(()),
+    }
+}

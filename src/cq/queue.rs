@@ -1,0 +1,89 @@
+//! The user's end of a CQ.
+
+use std::sync::Arc;
+
+use super::context::{self, Created, Rings};
+use super::flush::Flushed;
+use super::poll::Consumer;
+use super::{Completion, CqConfig};
+use crate::cmd::Health;
+use crate::eq::Signal;
+use crate::error::{BadCompletion, Result};
+use crate::hca::Hca;
+use crate::ledger::CqHandle;
+
+/// Where requests report their end. [`Device::completion_queue`](crate::Device::completion_queue) makes one.
+///
+/// Its queues can be used, created and dropped on other threads while it is polled.
+pub struct CompletionQueue {
+    pub(super) consumer: Consumer,
+    health: Arc<Health>,
+    flushed: Flushed,
+    pub(super) handle: CqHandle,
+    pub(super) rings: Rings,
+    /// Made when it is first needed, so that a CQ which is only polled takes no descriptor.
+    pub(super) signal: Option<Arc<Signal>>,
+}
+
+impl CompletionQueue {
+    pub(crate) fn new(hca: &Arc<Hca>, config: CqConfig) -> Result<Self> {
+        let Created { handle, ring, record, rings } = context::create(hca, config)?;
+        let (consumer, health) =
+            (Consumer::new(ring, record, handle.0.door.clone()), hca.firmware.health.clone());
+        Ok(Self { consumer, health, flushed: Flushed::default(), handle, rings, signal: None })
+    }
+
+    pub(super) fn hca(&self) -> &Arc<Hca> {
+        &self.handle.0.object.hca
+    }
+
+    /// Its number.
+    pub fn number(&self) -> u32 {
+        self.handle.number()
+    }
+
+    /// How many completions it holds.
+    pub fn capacity(&self) -> u32 {
+        self.consumer.ring.entries() - 1
+    }
+
+    /// A handle with which another thread can create queues on this CQ.
+    pub fn handle(&self) -> CqHandle {
+        self.handle.clone()
+    }
+
+    /// Takes the next completion, if there is one. Its request's slot can be posted again at once.
+    ///
+    /// It takes no lock, allocates nothing and makes no system call, unless a queue has just come or gone.
+    ///
+    /// If the card has [failed](crate::Device::check_health), its last completions are followed by a flushed one for
+    /// each outstanding request. The buffers of an [`OwnedSrq`](crate::OwnedSrq) stay with it.
+    ///
+    /// # Errors
+    /// If the card's entry fits no request. Only that entry is skipped. A request that *failed* is not an
+    /// error here: see [`Completion::status`].
+    #[inline(always)]
+    pub fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
+        match self.consumer.poll() {
+            Ok(None) if self.health.is_stopped() => Ok(self.flushed.next(&mut self.consumer)),
+            outcome => outcome,
+        }
+    }
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.consumer.door.abandon();
+        if self.signal.is_some() {
+            self.hca().events.unsubscribe(self.number());
+        }
+    }
+}
+
+impl AsRef<CqHandle> for CompletionQueue {
+    fn as_ref(&self) -> &CqHandle {
+        &self.handle
+    }
+}
+
+debug_by!(CompletionQueue: number, capacity);

@@ -1,0 +1,70 @@
+//! A CQ's ring and record in loom's atomics.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use zerocopy::FromBytes;
+
+use crate::sync::{AtomicU32, AtomicU64};
+
+pub(crate) mod barrier {
+    use super::{Acquire, Release};
+    use crate::sync::fence;
+
+    pub(crate) fn after_reads() {
+        fence(Acquire);
+    }
+
+    pub(crate) fn after_writes() {
+        fence(Release);
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Record(Arc<AtomicU32>);
+
+impl Record {
+    pub(crate) fn set(&self, value: u32) {
+        self.0.store(value, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A word holds one entry: whether it is written, its last byte, its srqn and its slot. No scenario needs a second lap.
+#[derive(Clone, Default)]
+pub(crate) struct EntryRing(Arc<[AtomicU64; 8]>);
+
+/// The QP of every entry. A receive's is an XRC target.
+pub(crate) const QPN: u8 = 1;
+pub(crate) const RECEIVE: u8 = 0x01;
+pub(crate) const SEND: u8 = 0x4a;
+
+impl EntryRing {
+    /// Plays the card.
+    pub(crate) fn write(&self, index: u32, kind: u8, srqn: u8, slot: u8) {
+        self.0[index as usize].store(u32::from_be_bytes([1, kind, srqn, slot]).into(), Release);
+    }
+
+    pub(crate) fn entries(&self) -> u32 {
+        self.0.len() as u32
+    }
+
+    pub(crate) fn is_written(&self, index: u32) -> bool {
+        self.get::<()>(index).is_some()
+    }
+
+    pub(crate) fn get<T: FromBytes>(&self, index: u32) -> Option<(T, u8)> {
+        let [is_written, kind, srqn, slot] = (self.0[index as usize].load(Relaxed) as u32).to_be_bytes();
+        barrier::after_reads();
+        let mut cqe = [0; 32];
+        (cqe[1], cqe[3], cqe[0x0b], cqe[0x19]) = (if kind == RECEIVE { 0x80 } else { 0 }, QPN, srqn, slot);
+        (is_written == 1).then(|| (T::read_from_prefix(&cqe).unwrap().0, kind))
+    }
+
+    pub(crate) fn move_entry(&mut self, from: u32, to: u32) {
+        self.0[to as usize].store(self.0[from as usize].load(Relaxed), Relaxed);
+    }
+}

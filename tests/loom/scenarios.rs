@@ -1,0 +1,130 @@
+//! In each, one thread owns the queues and plays the card, while another polls.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+
+use crate::cq::Consumer;
+use crate::dma::{EntryRing, QPN, RECEIVE, Record, SEND};
+use crate::icm::Number;
+use crate::ids::{Qpn, Srqn};
+use crate::ledger::{Door, OrderedLedger, Queue, Route, SrqLedger};
+use crate::sync::AtomicBool;
+
+struct Owner {
+    door: Arc<Door>,
+    ring: EntryRing,
+    written: u32,
+}
+
+fn srq(srqn: u8) -> Queue {
+    Queue::XrcSrq(Srqn::from_word(srqn.into()))
+}
+
+fn sender() -> Queue {
+    Queue::Sender(Qpn::from_word(QPN.into()))
+}
+
+impl Owner {
+    fn complete(&mut self, kind: u8, srqn: u8, slot: u8) {
+        self.ring.write(self.written, kind, srqn, slot);
+        self.written += 1;
+    }
+
+    /// A new SRQ of one receive, which completes at once.
+    fn deliver_to_new_srq(&mut self, srqn: u8, token: u64) -> SrqLedger {
+        let ledger = SrqLedger::for_tokens(1);
+        self.door.join(srq(srqn), Route::Srq(ledger.returner(0, 0, 0)), 1).unwrap();
+        ledger.poster().post(0, token).unwrap();
+        self.complete(RECEIVE, srqn, 0);
+        ledger
+    }
+}
+
+/// `before` runs alone, and `during` against two polls. `verdict` gets its result, and every token that came.
+fn check<S: 'static, T: 'static>(
+    before: fn(&mut Owner) -> S,
+    during: fn(&mut Owner, S) -> T,
+    verdict: fn(T, &[u64]),
+) {
+    loom::model(move || {
+        let (ring, record) = (EntryRing::default(), Record::default());
+        let door = Arc::new(Door::new(0, ring.clone(), record.clone(), false));
+        let mut consumer = Consumer::new(ring.clone(), record, door.clone());
+        let mut poll = || consumer.poll().unwrap().map(|completion| completion.token());
+        let mut owner = Owner { door, ring, written: 0 };
+        let state = before(&mut owner);
+        let thread = loom::thread::spawn(move || during(&mut owner, state));
+        let mut tokens: Vec<_> = [poll(), poll()].into_iter().flatten().collect();
+        let outcome = thread.join().unwrap();
+        tokens.extend(std::iter::from_fn(poll));
+        verdict(outcome, &tokens);
+    });
+}
+
+#[test]
+fn the_poller_never_finds_an_entry_before_its_srq() {
+    check(
+        |_| (),
+        |owner, ()| (1..=2).for_each(|srqn| _ = owner.deliver_to_new_srq(srqn, srqn.into())),
+        |(), tokens| assert_eq!(tokens, [1, 2]),
+    );
+}
+
+#[test]
+fn a_removed_srq_takes_only_its_own_entry_and_leaves_none_to_its_successor() {
+    const FIRST: u64 = 1;
+    const REMOVED: u64 = 2;
+    const LAST: u64 = 3;
+    const SUCCESSOR: u64 = 4;
+    check(
+        |owner| {
+            [FIRST, REMOVED, LAST].into_iter().for_each(|srqn| _ = owner.deliver_to_new_srq(srqn as u8, srqn))
+        },
+        |owner, ()| {
+            let is_free = Arc::new(AtomicBool::new(false));
+            owner.door.leave(srq(REMOVED as u8), 1, Some(Arc::new(Number(is_free.clone()))));
+            is_free.load(Acquire).then(|| owner.deliver_to_new_srq(REMOVED as u8, SUCCESSOR)).is_some()
+        },
+        |is_reused, tokens| {
+            let others = &[FIRST, LAST, SUCCESSOR][..2 + usize::from(is_reused)];
+            assert!(tokens == others || tokens == [&[FIRST, REMOVED], &others[1..]].concat(), "{tokens:?}");
+        },
+    );
+}
+
+#[test]
+fn a_slot_is_posted_again_only_once_its_token_has_been_read() {
+    check(
+        |owner| owner.deliver_to_new_srq(1, 1),
+        |owner, ledger| {
+            let mut head = 1;
+            for token in 2..=3 {
+                let Some(next) = ledger.poster().post(head, token) else { return token - 1 };
+                owner.complete(RECEIVE, 1, head as u8);
+                head = next;
+            }
+            3
+        },
+        |posted, tokens| assert_eq!(tokens, (1..=posted).collect::<Vec<_>>()),
+    );
+}
+
+#[test]
+fn a_reset_send_queue_never_takes_an_old_entry_for_a_new_request() {
+    check(
+        |owner| {
+            let ledger = Arc::new(OrderedLedger::new(2, 0));
+            owner.door.join(sender(), Route::Sender(ledger.clone()), 2).unwrap();
+            ledger.post(0, 1);
+            owner.complete(SEND, 0, 0);
+            ledger
+        },
+        |owner, old| {
+            let ledger = Arc::new(OrderedLedger::new(2, old.outstanding()));
+            owner.door.restart(sender(), Route::Sender(ledger.clone()));
+            ledger.post(0, 2);
+            owner.complete(SEND, 0, 0);
+        },
+        |(), tokens| assert!(tokens == [2] || tokens == [1, 2], "{tokens:?}"),
+    );
+}
