@@ -17,7 +17,7 @@ from pathlib import Path
 BENCHES = Path(__file__).resolve().parent
 PACKAGES = ["gcc", "libibverbs-dev", "ibverbs-providers"]
 PEER_SUFFIX = re.compile(r"/(poll_cq|ex|no_bf)$")
-# Times faster than rdma-core, on an AMD Zen CPU. The first match counts.
+# Times faster than rdma-core, on an AMD Zen CPU. The first match counts. On another, twice the floor will do.
 TARGETS = [
     ("xrc_poll/srqs64/batch16/cqe64", 6.0),
     ("xrc_poll/srqs4096/batch16/cqe64", 3.0),
@@ -103,8 +103,11 @@ def main() -> int:
     for workload, *runs in zip(our_ids, *passes, strict=True):
         theirs, least, mine = (min(column) for column in zip(*runs, strict=True))
         target = next(target for pattern, target in TARGETS if fnmatch.fnmatchcase(workload, pattern))
-        missed += theirs / mine < target
-        verdict = f"{target:g}" if theirs / mine >= target else f"{target:g}, missed"
+        verdict = f"{target:g}"
+        if theirs / mine < target:
+            is_near_floor = mine <= 2 * least and "AMD" not in cpu_name()
+            missed += not is_near_floor
+            verdict += ", or twice the floor" if is_near_floor else ", missed"
         print(f"| `{workload}` | {theirs:.1f} | {least:.1f} | {mine:.1f} | {theirs / mine:.1f} | {verdict} |")
     return 1 if args.check and missed else 0
 

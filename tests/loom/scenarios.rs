@@ -93,7 +93,7 @@ fn a_removed_srq_takes_only_its_own_entry_and_leaves_none_to_its_successor() {
 }
 
 #[test]
-fn a_slot_is_posted_again_only_once_its_token_has_been_read() {
+fn slots_go_round_between_poster_and_poller_with_no_token_lost() {
     check(
         |owner| owner.deliver_to_new_srq(1, 1),
         |owner, ledger| {
