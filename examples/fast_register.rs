@@ -35,7 +35,7 @@ fn main() -> Result {
     drop(culprit);
 
     let (mut owner_cq, peer_cq) = (device.completion_queue(15)?, device.completion_queue(15)?);
-    let new_qp = |cq| RcQp::new(&pd, cq, Receives::own(cq, 1, 1), SendQueueConfig::new(2 * THREADS as u32));
+    let new_qp = |cq| RcQp::new(&pd, cq, Receives::own(cq, 1), SendQueueConfig::new(2 * THREADS as u32));
     let (mut owner, mut peer) = (new_qp(&owner_cq)?, new_qp(&peer_cq)?);
     owner.connect(&QpAttributes::to(lid, peer.number()).remote_access(RemoteAccess::WRITE))?;
     peer.connect(&QpAttributes::to(lid, owner.number()))?;

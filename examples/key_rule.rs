@@ -14,8 +14,7 @@ fn main() -> Result {
     let (memory, mut fast) = (Region::new(&pd, 4)?, FastRegion::new(&pd, 1)?);
     let piece = memory.piece(0, 4, RemoteAccess::WRITE);
     // One QP is both ends. Its queue holds one request, so a post is easily made to fail.
-    let mut qp =
-        RcQp::new(&pd, &cq, Receives::own(&cq, 1, 1), SendQueueConfig::new(1).fast_registration(true))?;
+    let mut qp = RcQp::new(&pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(1).fast_registration(true))?;
     qp.connect(&QpAttributes::to(lid, qp.number()).remote_access(RemoteAccess::WRITE))?;
 
     let mut place = qp.register(0, &mut fast, piece)?;

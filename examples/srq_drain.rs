@@ -47,7 +47,7 @@ fn main() -> Result {
     let message = Region::new(&pd, 1 << 20)?;
     let connect = |cq: &CompletionQueue, peer_cq: &CompletionQueue, srq: &OwnedSrq| -> Result<_> {
         let mut qp = RcQp::new(&pd, cq, srq, SendQueueConfig::new(1))?;
-        let mut peer = RcQp::new(&pd, peer_cq, Receives::own(peer_cq, 1, 1), SendQueueConfig::new(BUFFERS))?;
+        let mut peer = RcQp::new(&pd, peer_cq, Receives::own(peer_cq, 1), SendQueueConfig::new(BUFFERS))?;
         qp.connect(&QpAttributes::to(lid, peer.number()))?;
         peer.connect(&QpAttributes::to(lid, qp.number()).rnr_retries(0))?;
         for _ in 0..BUFFERS {

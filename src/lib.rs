@@ -72,6 +72,13 @@
 //! - A request does not keep its region alive. If the region has gone, the request fails and touches nothing.
 //! - A child process must not use or drop its parent's handles: it has none of their memory.
 
+#![warn(
+    missing_debug_implementations,
+    unnameable_types,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
+
 #[macro_use]
 mod macros;
 
@@ -115,6 +122,9 @@ mod registrar;
 
 mod device;
 
+#[cfg(doctest)]
+mod compile_fail;
+
 pub use addresses::{Gid, Mac, RoceAddress, RoceVersion};
 pub use agent::{Mad, ManagementClass};
 pub use cmd::{Capabilities, Features, FirmwareVersion};
@@ -129,11 +139,12 @@ pub use ledger::CqHandle;
 #[cfg(feature = "model")]
 pub use mlx4_model as model;
 pub use mr::{Destination, FastRegion, Piece, ProtectionDomain, Region, RemoteAccess, RemoteAddress, Source};
-pub use platform::{Locator, PciFunction};
+pub use platform::Locator;
 pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortInfo, PortState};
 pub use qp::{
-    AddressHandle, DatagramAddress, GlobalRoute, Grh, QpAttributes, QpState, QpStatus, QueuePair, RcBatch,
-    RcQp, Receives, SendQueueConfig, SendRequest, UcBatch, UcQp, UdBatch, UdQp,
+    AddressConfig, AddressHandle, DatagramAddress, GlobalRoute, Grh, QpAttributes, QpState, QpStatus,
+    QueuePair, RcBatch, RcQp, ReceiveQueueConfig, Receives, SendQueueConfig, SendRequest, UcBatch, UcQp,
+    UdBatch, UdQp,
 };
 pub use registrar::Registrar;
 pub use srq::{
@@ -143,8 +154,9 @@ pub use srq::{
 pub use stage::Stage;
 pub use xrc::{XrcBatch, XrcDomain, XrcInitiator, XrcTarget};
 
-/// For bringing a card up and for bug reports: commands by hand, and snapshots.
+/// For bringing a card up and for bug reports: checks of the host, commands by hand, and snapshots.
 pub mod inspect {
     pub use crate::cmd::{IcmTable, Inspector, Record, Snapshot, Subject};
     pub use crate::device::{Call, Console, Reply};
+    pub use crate::platform::PciFunction;
 }

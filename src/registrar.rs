@@ -45,12 +45,8 @@ impl Registrar {
     /// Those of [`RcQp::new`] and [`QueuePair::connect`].
     pub fn new(pd: &ProtectionDomain, port: &Port) -> Result<Self> {
         let cq = CompletionQueue::new(pd.hca(), CqConfig::new(DEPTH + 1))?;
-        let mut qp = RcQp::new(
-            pd,
-            &cq,
-            Receives::own(&cq, 1, 1),
-            SendQueueConfig::new(DEPTH).fast_registration(true),
-        )?;
+        let mut qp =
+            RcQp::new(pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(DEPTH).fast_registration(true))?;
         // No packet is ever sent, so any LID will do while the port has none.
         let lid = Some(port.query()?.lid).filter(|lid| UNICAST_LIDS.contains(lid)).unwrap_or(1);
         let mut attributes = QpAttributes::to(lid, qp.number()).port(port.number());

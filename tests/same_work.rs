@@ -56,7 +56,7 @@ impl Work {
     }
 
     fn own_receives(&self) -> Receives<'_> {
-        Receives::own(&self.cq, DEPTH, 2)
+        Receives::own(&self.cq, ReceiveQueueConfig::new(DEPTH).max_buffers(2))
     }
 
     fn buffer(&self) -> [Destination; 1] {
@@ -175,8 +175,11 @@ impl Work {
 
     fn datagrams(&mut self) -> Result<()> {
         let mut qp = UdQp::new(&self.pd, &self.cq, self.own_receives(), sends())?;
-        let own = AddressHandle::new(&self.pd, 1, self.lid, 1, None)?;
-        let all = AddressHandle::new(&self.pd, 1, GROUP_LID, 1, Some(route(GROUP)))?;
+        let own = AddressHandle::new(&self.pd, AddressConfig::to(self.lid).service_level(1))?;
+        let all = AddressHandle::new(
+            &self.pd,
+            AddressConfig::to(GROUP_LID).service_level(1).global_route(route(GROUP)),
+        )?;
         let qpn = qp.number();
         qp.connect(&self.path(qpn, RemoteAccess::empty(), None))?;
         qp.attach(GROUP)?;

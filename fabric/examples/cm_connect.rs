@@ -21,14 +21,12 @@ const ROUNDS: u8 = 3;
 fn serve(device: &Device, listener: &Listener, group: GroupRecord) -> Result {
     let (pd, mut cq) = (device.protection_domain()?, device.completion_queue(15)?);
     let (mut announcer, way) =
-        (UdQp::new(&pd, &cq, Receives::own(&cq, 1, 1), SendQueueConfig::new(1))?, group.address(&pd, 1)?);
+        (UdQp::new(&pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(1))?, group.address(&pd, 1)?);
     announcer.connect(&QpAttributes::default().qkey(group.qkey))?;
     for _ in 0..ROUNDS {
         let request = listener.next_request(TIMEOUT)?.ok_or("no client came")?;
-        let (round, mut qp) = (
-            request.private_data()[0],
-            RcQp::new(&pd, &cq, Receives::own(&cq, 1, 1), SendQueueConfig::new(1))?,
-        );
+        let (round, mut qp) =
+            (request.private_data()[0], RcQp::new(&pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(1))?);
         // With no retries, a client that has no receive posted makes the greeting fail.
         let connection = request.accept(&mut qp, &QpAttributes::default(), b"gateway")?;
         connection.wait_established(TIMEOUT)?;
@@ -73,7 +71,7 @@ fn run_client(
     ear.attach(GROUP)?;
 
     let (mut qp, inbox) =
-        (RcQp::new(&pd, &cq, Receives::own(&cq, 1, 1), SendQueueConfig::new(1))?, Region::new(&pd, 1)?);
+        (RcQp::new(&pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(1))?, Region::new(&pd, 1)?);
     for round in 0..ROUNDS {
         let connection = connect(admin, manager, &mut qp, &inbox, round)?;
         assert!(connection.private_data().starts_with(b"gateway"));

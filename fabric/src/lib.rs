@@ -25,6 +25,12 @@
 //! ```
 
 #![forbid(unsafe_code)]
+#![warn(
+    missing_debug_implementations,
+    unnameable_types,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
 
 // Each module imports only from those above it.
 mod error;

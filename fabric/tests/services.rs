@@ -27,7 +27,7 @@ struct Fabric<'a> {
 
 impl Fabric<'_> {
     fn rc(&self) -> RcQp {
-        RcQp::new(&self.pd, &self.cq, Receives::own(&self.cq, 1, 1), SendQueueConfig::new(1)).unwrap()
+        RcQp::new(&self.pd, &self.cq, Receives::own(&self.cq, 1), SendQueueConfig::new(1)).unwrap()
     }
 
     fn next(&mut self) -> Completion {

@@ -129,6 +129,7 @@ impl Card {
     ///
     /// # Errors
     /// If [`Fault::FailBuffer`] strikes.
+    #[doc(hidden)]
     pub fn admit_buffer(&self) -> Result<(), DmaError> {
         self.with(|device| device.host.admit_buffer())
     }
@@ -145,6 +146,7 @@ impl Card {
     }
 
     /// The injected faults that the host must carry out.
+    #[doc(hidden)]
     pub fn host_faults(&self) -> HostFaults {
         self.with(|device| device.host)
     }
@@ -220,16 +222,19 @@ impl Card {
     }
 
     /// Whether the card was made with `doorbells=memory`.
+    #[doc(hidden)]
     pub fn wants_doorbell_memory(&self) -> bool {
         self.with(|device| device.hca.options.doorbell_memory)
     }
 
     /// Gives the card the memory that stands for BAR2, from its first byte.
+    #[doc(hidden)]
     pub fn set_doorbell_memory(&self, bar2: Arc<dyn HostMemory>) {
         self.with(|device| device.doorbell_memory = Some(bar2));
     }
 
     /// Locks the card, so that the caller can play its transport. Other calls wait until the script drops.
+    #[doc(hidden)]
     pub fn script(&self) -> Script<'_> {
         Script::new(&self.engine, self.index)
     }

@@ -19,8 +19,15 @@
 //! ```
 
 #![forbid(unsafe_code)]
+#![warn(
+    missing_debug_implementations,
+    unnameable_types,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
 
 // Each module uses only those above it.
+#[doc(hidden)]
 pub mod layout;
 
 mod rules;
@@ -64,11 +71,17 @@ pub mod serve;
 
 pub use bus::{DmaError, HostMemory};
 pub use card::{Card, Census};
-pub use hca::Segment;
-pub use host::HostFaults;
 pub use observer::{Event, Observer, Sent, Tap};
 pub use options::{Fault, OptionError, Options, Output};
-pub use qp::SendWqe;
-pub use replay::{Replay, Verdict};
-pub use rules::{RULES, Rule, Violation};
-pub use script::{Script, ScriptError};
+pub use rules::Violation;
+
+// What is hidden serves the other packages of this workspace, which ask for this exact version. It may change.
+#[doc(hidden)]
+pub use {
+    hca::Segment,
+    host::HostFaults,
+    qp::SendWqe,
+    replay::{Replay, Verdict},
+    rules::{RULES, Rule},
+    script::{Script, ScriptError},
+};

@@ -10,11 +10,13 @@ const REMEMBERED: usize = 256;
 #[non_exhaustive]
 pub enum Event<'a> {
     /// A reset.
+    #[non_exhaustive]
     Reset {
         /// `soft`, `function` or `bus`.
         kind: &'static str,
     },
     /// A command, before it runs.
+    #[non_exhaustive]
     Command {
         /// Its opcode.
         opcode: u16,
@@ -28,6 +30,7 @@ pub enum Event<'a> {
         mailbox: &'a [u8],
     },
     /// The end of the last command.
+    #[non_exhaustive]
     Reply {
         /// The command's opcode.
         opcode: u16,
@@ -39,6 +42,7 @@ pub enum Event<'a> {
         mailbox: &'a [u8],
     },
     /// A send WQE, before it runs.
+    #[non_exhaustive]
     Send {
         /// Its QP.
         qpn: u32,
@@ -48,6 +52,7 @@ pub enum Event<'a> {
         wqe: &'a [u8],
     },
     /// A receive WQE that a message takes.
+    #[non_exhaustive]
     Receive {
         /// The QP on which the message arrived.
         qpn: u32,
@@ -57,6 +62,7 @@ pub enum Event<'a> {
         wqe: &'a [u8],
     },
     /// A completion, as the card writes it.
+    #[non_exhaustive]
     Completion {
         /// Its CQ.
         cqn: u32,

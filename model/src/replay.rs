@@ -45,6 +45,7 @@ pub struct Verdict {
 
 /// A card that takes commands from a trace. A trace has no MTTs and no rings, so the rules about those
 /// are not checked, and no message moves.
+#[allow(missing_debug_implementations, reason = "it is hidden")]
 pub struct Replay {
     hca: Hca,
     qps: Qps,

@@ -29,6 +29,7 @@ fn error(message: impl Display) -> ScriptError {
 }
 
 /// A locked card whose transport the caller plays. No step touches a payload or sends a packet.
+#[allow(missing_debug_implementations, reason = "it is hidden")]
 pub struct Script<'a> {
     fabric: MutexGuard<'a, Fabric>,
     engine: &'a Engine,

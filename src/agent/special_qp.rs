@@ -81,7 +81,7 @@ impl SpecialQp {
             cq: cq.as_ref(),
             role: Role::two_way(Service::Management),
             sends: SendQueueConfig::new(DEPTH),
-            receives: Some(Receives::own(cq, DEPTH, 1)),
+            receives: Some(Receives::own(cq, DEPTH)),
             number: Some(Numbers::new("special QPs", number..number + 1).allocate()?),
         })?;
         let buffers = Region::new(pd, 2 * DEPTH as usize * BUFFER)?;

@@ -37,23 +37,43 @@ layout! {
     }
 }
 
+/// Where an [`AddressHandle`] leads.
+#[derive(Clone, Copy, Debug)]
+pub struct AddressConfig {
+    lid: u16,
+    port: u8,
+    service_level: u8,
+    global_route: Option<GlobalRoute>,
+}
+
+impl AddressConfig {
+    /// To the port or multicast group with `lid`. On Ethernet that means nothing, and a global route is needed.
+    pub fn to(lid: u16) -> Self {
+        Self { lid, port: 1, service_level: 0, global_route: None }
+    }
+
+    setters! {
+        /// Sets the local port. The default is 1.
+        port: u8,
+        /// Sets the service level. The default is 0.
+        service_level: u8,
+        /// Sets the route that each packet carries in a GRH. The default is none.
+        global_route: impl Into<Option<GlobalRoute>>,
+    }
+}
+
 /// The way to another port, or to a multicast group. The card keeps nothing for it: it is copied into each send.
 #[derive(Clone, Copy)]
 pub struct AddressHandle(pub(super) AddressVector, pub(super) EthernetAddress);
 
 impl AddressHandle {
-    /// The way from `port` to `lid`, for the QPs of `pd`. On Ethernet `lid` means nothing, and `route` is needed.
+    /// Makes a way for the QPs of `pd`.
     ///
     /// # Errors
     /// [`OutOfRange`](crate::Error::OutOfRange) for a port, LID, service level or GID index that cannot exist, and
     /// [`Port`](crate::Error::Port) for a route that an Ethernet port cannot take.
-    pub fn new(
-        pd: &ProtectionDomain,
-        port: u8,
-        lid: u16,
-        service_level: u8,
-        route: Option<GlobalRoute>,
-    ) -> Result<Self> {
+    pub fn new(pd: &ProtectionDomain, config: AddressConfig) -> Result<Self> {
+        let AddressConfig { lid, port, service_level, global_route: route } = config;
         let (mut vector, mut ethernet) = (AddressVector::new_zeroed(), EthernetAddress::new_zeroed());
         vector.port_and_pd.set(u32::from(check_port(port, &pd.hca().caps)?) << 24 | pd.number());
         if let Some(Hop { mac, vlan, priority, .. }) = ethernet_hop(pd.hca(), port, route, service_level)? {

@@ -16,14 +16,14 @@ mod send_queue;
 mod transition;
 mod wqe;
 
-pub use address::{AddressHandle, DatagramAddress, Grh};
+pub use address::{AddressConfig, AddressHandle, DatagramAddress, Grh};
 pub use attributes::{QpAttributes, QpState, QpStatus};
 pub(crate) use control::Control;
 pub use kinds::{RcBatch, RcQp, UcBatch, UcQp, UdBatch, UdQp};
 pub(crate) use queue_pair::Controlled;
 pub use queue_pair::QueuePair;
 pub(crate) use queues::{Batch, Plan, Queues, idle_rings};
-pub use receive_queue::Receives;
+pub use receive_queue::{ReceiveQueueConfig, Receives};
 pub use request::SendRequest;
 pub(crate) use role::{Role, Service};
 pub use route::GlobalRoute;

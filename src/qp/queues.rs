@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use super::context::{RingShape, Rings};
-use super::receive_queue::{self, ReceiveQueue, Source};
+use super::receive_queue::{self, ReceiveQueue, ReceiveQueueConfig, Source};
 use super::request::Payload;
 use super::send_queue::{SendQueue, Shape};
 use super::{
@@ -55,7 +55,7 @@ impl Queues {
         let (hca, source) = (pd.hca(), receives.map(|receives| receives.0));
         let shape = Shape::new(sends, role, &hca.caps)?;
         let own = match source {
-            Some(Source::Own { cq, depth, max_buffers }) => Some((
+            Some(Source::Own { cq, config: ReceiveQueueConfig { depth, max_buffers } }) => Some((
                 cq,
                 depth,
                 receive_queue::shape(depth, max_buffers, &hca.caps)?,

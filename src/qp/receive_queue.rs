@@ -17,14 +17,38 @@ pub struct Receives<'a>(pub(super) Source<'a>);
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Source<'a> {
     Shared(&'a SrqHandle),
-    Own { cq: &'a CqHandle, depth: u32, max_buffers: u32 },
+    Own { cq: &'a CqHandle, config: ReceiveQueueConfig },
+}
+
+/// The size of a QP's own receive queue. A plain number converts to one of that depth.
+#[derive(Clone, Copy, Debug)]
+pub struct ReceiveQueueConfig {
+    pub(super) depth: u32,
+    pub(super) max_buffers: u32,
+}
+
+impl ReceiveQueueConfig {
+    /// A queue that holds up to `depth` receives, and takes as many entries of its CQ.
+    pub fn new(depth: u32) -> Self {
+        Self { depth, max_buffers: 1 }
+    }
+
+    setters! {
+        /// Sets how many buffers one receive may scatter over. The default is 1.
+        max_buffers: u32,
+    }
+}
+
+impl From<u32> for ReceiveQueueConfig {
+    fn from(depth: u32) -> Self {
+        Self::new(depth)
+    }
 }
 
 impl<'a> Receives<'a> {
-    /// From a queue of the QP's own, which holds up to `depth` receives of up to `max_buffers` buffers, and
-    /// takes `depth` entries of `cq`.
-    pub fn own(cq: &'a impl AsRef<CqHandle>, depth: u32, max_buffers: u32) -> Self {
-        Self(Source::Own { cq: cq.as_ref(), depth, max_buffers })
+    /// From a queue of the QP's own, whose receives complete on `cq`.
+    pub fn own(cq: &'a impl AsRef<CqHandle>, config: impl Into<ReceiveQueueConfig>) -> Self {
+        Self(Source::Own { cq: cq.as_ref(), config: config.into() })
     }
 }
 

@@ -19,7 +19,7 @@ impl<'a> Pair<'a> {
     fn new(rig: &'a Rig) -> Self {
         let (owner_cq, peer_cq) = (rig.cq(7), rig.cq(7));
         let new_qp = |cq, fast| {
-            RcQp::new(rig.pd(), cq, Receives::own(cq, 1, 1), SendQueueConfig::new(2).fast_registration(fast))
+            RcQp::new(rig.pd(), cq, Receives::own(cq, 1), SendQueueConfig::new(2).fast_registration(fast))
         };
         let (mut owner, mut peer) = (new_qp(&owner_cq, true).unwrap(), new_qp(&peer_cq, false).unwrap());
         owner.connect(&rig.to(&peer).remote_access(RemoteAccess::all())).unwrap();

@@ -63,7 +63,7 @@ fn a_failed_cards_work_comes_back_flushed_after_what_it_finished() {
             let (xrc_srq, gone) = (rig.srq(&domain, &cq, 10..13), rig.srq(&domain, &cq, 90..92));
             let _owned = domain.owned_srq(rig.pd(), &cq, OwnedSrqConfig::new(2, 8)).unwrap();
             let mut plain = Srq::new(rig.pd(), &cq, SrqConfig::new(2)).unwrap();
-            let mut rc = RcQp::new(rig.pd(), &cq, Receives::own(&cq, 2, 1), SendQueueConfig::new(3)).unwrap();
+            let mut rc = RcQp::new(rig.pd(), &cq, Receives::own(&cq, 2), SendQueueConfig::new(3)).unwrap();
             rc.connect(&rig.to(&rc)).unwrap();
             rig.link(&domain, SendQueueConfig::new(1)).send(xrc_srq.number(), &[]);
             plain.post(20, &[]).unwrap();

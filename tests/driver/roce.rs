@@ -139,7 +139,8 @@ fn a_datagram_names_its_sender_in_either_kind_of_header() {
             group if group.is_multicast() => (GlobalRoute::to(group).source_index(3), Qpn::MULTICAST),
             _ => (routes(&rig, addresses)[0], to.number()),
         };
-        let way = AddressHandle::new(rig.pd(), 1, 0, 0, Some(route.hop_limit(9))).unwrap();
+        let way =
+            AddressHandle::new(rig.pd(), AddressConfig::to(0).global_route(route.hop_limit(9))).unwrap();
         from.post(way.qp(qpn, QKEY), SendRequest::inline(0, b"hello").signaled(false)).unwrap();
         let ticket = rig.next(&mut cq).into_ticket().unwrap();
         let buffer = srq.payload(&ticket).unwrap();
@@ -157,7 +158,7 @@ fn a_datagram_names_its_sender_in_either_kind_of_header() {
 fn what_ethernet_cannot_do_is_named() {
     let rig = Rig::model("link=eth");
     let [port, _] = ports(&rig);
-    let way = |route| AddressHandle::new(rig.pd(), 1, 1, 0, route);
+    let way = |route| AddressHandle::new(rig.pd(), AddressConfig::to(1).global_route(route));
     let address = RoceAddress::new(gid("10.0.0.1"), RoceVersion::V2);
     assert_fails(way(None), "need a global route");
     assert_fails(way(Some(GlobalRoute::to(gid("fd00::2")))), "needs the MAC of fd00::2");

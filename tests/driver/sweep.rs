@@ -61,7 +61,7 @@ fn work(device: &Device) -> Result<()> {
     rc.flush()?;
     rc.reset()?;
 
-    let mut ud = UdQp::new(&pd, &cq, Receives::own(&cq, 1, 1), SendQueueConfig::new(1))?;
+    let mut ud = UdQp::new(&pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(1))?;
     ud.connect(&QpAttributes::default().qkey(1))?;
     ud.attach(Gid([0xff; 16]))?;
     while device.next_event().is_some() {}

@@ -22,7 +22,7 @@ impl Station {
     fn new(rig: &Rig) -> Self {
         let (cq, buffer) = (rig.cq(63), rig.region(Grh::BYTES + 200));
         let mut qp =
-            UdQp::new(rig.pd(), &cq, Receives::own(&cq, 32, 1), SendQueueConfig::new(4).max_inline(200))
+            UdQp::new(rig.pd(), &cq, Receives::own(&cq, 32), SendQueueConfig::new(4).max_inline(200))
                 .unwrap();
         qp.connect(&QpAttributes::default().qkey(QKEY)).unwrap();
         (0..32).for_each(|token| {
@@ -36,14 +36,16 @@ impl Station {
     }
 
     fn multicast(&mut self, rig: &Rig, gid: Gid) {
-        let way = AddressHandle::new(rig.pd(), 1, MULTICAST_LID, 0, Some(GlobalRoute::to(gid))).unwrap();
+        let way =
+            AddressHandle::new(rig.pd(), AddressConfig::to(MULTICAST_LID).global_route(GlobalRoute::to(gid)))
+                .unwrap();
         self.qp.post(way.qp(Qpn::MULTICAST, QKEY), SendRequest::inline(99, b"to all")).unwrap();
         assert_eq!(rig.tokens(&mut self.cq), [99]);
     }
 }
 
 fn way_home(rig: &Rig, route: Option<GlobalRoute>) -> AddressHandle {
-    AddressHandle::new(rig.pd(), 1, rig.lid, 3, route).unwrap()
+    AddressHandle::new(rig.pd(), AddressConfig::to(rig.lid).service_level(3).global_route(route)).unwrap()
 }
 
 #[test]
@@ -94,13 +96,13 @@ fn an_address_handle_is_good_only_in_its_domain() {
     let rig = Rig::new();
     let mut station = Station::new(&rig);
     let foreign =
-        AddressHandle::new(&rig.device().protection_domain().unwrap(), 1, rig.lid, 0, None).unwrap();
+        AddressHandle::new(&rig.device().protection_domain().unwrap(), AddressConfig::to(rig.lid)).unwrap();
     station.send(foreign.qp(station.qp.number(), QKEY), &[]);
     let failed = rig.next(&mut station.cq);
     assert!(failed.token() == 99 && failed.status().is_err());
 
-    assert_fails(AddressHandle::new(rig.pd(), 3, 1, 0, None), "port number");
-    assert_fails(AddressHandle::new(rig.pd(), 1, 0, 0, None), "LID");
+    assert_fails(AddressHandle::new(rig.pd(), AddressConfig::to(1).port(3)), "port number");
+    assert_fails(AddressHandle::new(rig.pd(), AddressConfig::to(0)), "LID");
     let write = SendRequest::inline(0, &[]).write_to(station.buffer.remote());
     assert_eq!(station.qp.post(foreign.qp(station.qp.number(), QKEY), write), Err(PostError::Unsupported));
 }
@@ -165,7 +167,7 @@ fn uc_sends_and_writes_and_drops_what_finds_no_receive() {
     let (mut send_cq, mut receive_cq) = (rig.cq(8), rig.cq(8));
     let region = Region::with_access(rig.pd(), 8, RemoteAccess::all()).unwrap();
     let new_qp =
-        || UcQp::new(rig.pd(), &send_cq, Receives::own(&receive_cq, 1, 1), SendQueueConfig::new(4)).unwrap();
+        || UcQp::new(rig.pd(), &send_cq, Receives::own(&receive_cq, 1), SendQueueConfig::new(4)).unwrap();
     let (mut near, mut far) = (new_qp(), new_qp());
     near.connect(&rig.to(&far)).unwrap();
     far.connect(&rig.to(&near).remote_access(RemoteAccess::WRITE)).unwrap();
@@ -196,8 +198,13 @@ fn a_qps_own_receives_scatter_and_complete_in_order() {
     // The receive ring comes first in the QP's buffer only if its stride is the larger.
     for max_buffers in [2, 32] {
         let (mut cq, region) = (rig.cq(15), rig.region(8));
-        let mut qp =
-            RcQp::new(rig.pd(), &cq, Receives::own(&cq, 3, max_buffers), SendQueueConfig::new(12)).unwrap();
+        let mut qp = RcQp::new(
+            rig.pd(),
+            &cq,
+            Receives::own(&cq, ReceiveQueueConfig::new(3).max_buffers(max_buffers)),
+            SendQueueConfig::new(12),
+        )
+        .unwrap();
         let halves = [4, 0].map(|offset| region.destination(offset, 4).unwrap());
         assert_eq!(qp.post_receive(0, &halves), Err(PostError::NotConnected));
         qp.connect(&rig.to(&qp)).unwrap();
@@ -216,7 +223,7 @@ fn a_qps_own_receives_scatter_and_complete_in_order() {
 fn own_receives_are_flushed_and_then_forgotten_by_a_reset() {
     let rig = Rig::new();
     let mut cq = rig.cq(7);
-    let mut qp = RcQp::new(rig.pd(), &cq, Receives::own(&cq, 4, 1), SendQueueConfig::new(1)).unwrap();
+    let mut qp = RcQp::new(rig.pd(), &cq, Receives::own(&cq, 4), SendQueueConfig::new(1)).unwrap();
     qp.connect(&rig.to(&qp)).unwrap();
     (0..3).for_each(|token| qp.post_receive(token, &[]).unwrap());
     qp.flush().unwrap();
@@ -243,9 +250,8 @@ fn dropping_a_qp_spares_anothers_entries_across_the_wrap() {
         let mut cq = rig.cq(15);
         // Ten entries a round, in a ring of sixteen.
         for _ in 0..8 {
-            let [mut kept, mut doomed] = [(); 2].map(|()| {
-                RcQp::new(rig.pd(), &cq, Receives::own(&cq, 3, 1), SendQueueConfig::new(3)).unwrap()
-            });
+            let [mut kept, mut doomed] = [(); 2]
+                .map(|()| RcQp::new(rig.pd(), &cq, Receives::own(&cq, 3), SendQueueConfig::new(3)).unwrap());
             rig.connect(&mut kept, &mut doomed);
             for n in 0..5 {
                 let (from, to) = if n % 2 == 0 { (&mut kept, &mut doomed) } else { (&mut doomed, &mut kept) };

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use mlx4_vfio::{
-    AddressHandle, Device, Error, Gid, GlobalRoute, LinkLayer, Mac, Mtu, Port, PortInfo, PortState,
-    ProtectionDomain, QpAttributes, Qpn,
+    AddressConfig, AddressHandle, Device, Error, Gid, GlobalRoute, LinkLayer, Mac, Mtu, Port, PortInfo,
+    PortState, ProtectionDomain, QpAttributes, Qpn,
 };
 use serde::Serialize;
 
@@ -119,7 +119,7 @@ impl Link {
 
     /// The same for datagrams.
     pub fn way_to_local(&self, pd: &ProtectionDomain) -> Result<AddressHandle> {
-        Ok(AddressHandle::new(pd, self.port, self.lid, 0, self.route)?)
+        Ok(AddressHandle::new(pd, AddressConfig::to(self.lid).port(self.port).global_route(self.route))?)
     }
 
     /// This end's, if packets carry a GRH.

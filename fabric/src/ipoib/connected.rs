@@ -118,7 +118,7 @@ impl Connections {
     }
 
     fn call(&self, peer: LinkAddress, path: PathRecord, now: Instant) -> Result<Outgoing> {
-        let qp = RcQp::new(&self.pd, &self.cq, Receives::own(&self.cq, 1, 1), SendQueueConfig::new(SENDS))?;
+        let qp = RcQp::new(&self.pd, &self.cq, Receives::own(&self.cq, 1), SendQueueConfig::new(SENDS))?;
         let call = Call::new(path, service(peer.qpn)).wishes(wishes()).private_data(&self.greeting);
         Ok(Outgoing { stage: Stage::Asking(self.manager.start(&qp, call)?), qp, used: now })
     }

@@ -1,6 +1,6 @@
 //! The subnet administrator's records (InfiniBand, volume 1, section 15.2.5).
 
-use mlx4_vfio::{AddressHandle, Gid, GlobalRoute, Mtu, ProtectionDomain};
+use mlx4_vfio::{AddressConfig, AddressHandle, Gid, GlobalRoute, Mtu, ProtectionDomain};
 
 use crate::error::Result;
 use crate::wire::{self, Bytes, Field, field};
@@ -143,7 +143,13 @@ impl PathRecord {
     /// # Errors
     /// Those of [`AddressHandle::new`].
     pub fn address(&self, pd: &ProtectionDomain, port: u8) -> Result<AddressHandle> {
-        Ok(AddressHandle::new(pd, port, self.destination_lid, self.service_level, self.global_route())?)
+        Ok(AddressHandle::new(
+            pd,
+            AddressConfig::to(self.destination_lid)
+                .port(port)
+                .service_level(self.service_level)
+                .global_route(self.global_route()),
+        )?)
     }
 }
 
@@ -209,7 +215,10 @@ impl GroupRecord {
     /// Those of [`AddressHandle::new`].
     pub fn address(&self, pd: &ProtectionDomain, port: u8) -> Result<AddressHandle> {
         let route = GlobalRoute::to(self.gid).hop_limit(self.hop_limit).traffic_class(self.traffic_class);
-        Ok(AddressHandle::new(pd, port, self.lid, self.service_level, Some(route))?)
+        Ok(AddressHandle::new(
+            pd,
+            AddressConfig::to(self.lid).port(port).service_level(self.service_level).global_route(route),
+        )?)
     }
 }
 

@@ -26,6 +26,12 @@ pub struct Server {
     card: Card,
 }
 
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Server").field("card", &self.card).finish_non_exhaustive()
+    }
+}
+
 impl Server {
     /// Offers `card`, which must have a real clock, to the clients of `listener`.
     pub fn new(card: Card, listener: UnixListener) -> Server {

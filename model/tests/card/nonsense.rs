@@ -13,9 +13,13 @@ fn corrupt(rng: &mut fastrand::Rng, bytes: &mut [u8]) {
     }
 }
 
+fn seeds() -> u64 {
+    std::env::var("MLX4_FUZZ_SEEDS").map_or(150, |count| count.parse().unwrap())
+}
+
 #[test]
 fn corrupt_wqes_mailboxes_and_doorbells_are_survived() {
-    for seed in 0..150 {
+    for seed in 0..seeds() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut host = Host::active("");
         let (mut cq, region) = (host.cq(&[]), host.region(0x4000, &[]));
@@ -62,6 +66,36 @@ fn corrupt_wqes_mailboxes_and_doorbells_are_survived() {
             );
         }
         assert_eq!(host.immediate("NOP", 0, 0, 0), 0);
+        host.forgive();
+    }
+}
+
+#[test]
+fn a_bus_reset_undoes_any_register_access() {
+    const COMMAND_REGISTER: u64 = 0x80680;
+    const RESET_BLOCK: u64 = 0xf0000;
+    for seed in 0..seeds() {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut host = Host::active("");
+        for _ in 0..300 {
+            let mut bytes = (rng.u64(..) >> rng.u8(..64)).to_le_bytes();
+            let bytes = &mut bytes[..[4, 4, rng.usize(..=8)][rng.usize(..3)]];
+            let places =
+                [COMMAND_REGISTER + 4 * rng.u64(..8), RESET_BLOCK + 4 * rng.u64(..0x100), rng.u64(..)];
+            let (place, bar) = (places[rng.usize(..3)] >> rng.u8(..64).saturating_sub(40), rng.u8(..7));
+            match rng.u8(..12) {
+                0 => host.card.config_write(place as usize & 0x1fff, bytes),
+                1 => host.card.config_read(place as usize, bytes),
+                2 => host.card.bar_read(bar, place, bytes),
+                3 => host.card.bar_write(bar, place, bytes),
+                4 => host.run(1),
+                _ => host.card.bar_write(0, place, bytes),
+            }
+        }
+        host.card.reset();
+        let mut ids = [0; 4];
+        host.card.config_read(0, &mut ids);
+        assert_eq!((u32::from_le_bytes(ids), host.card.census().eqs), (0x1007_15b3, 0), "seed {seed}");
         host.forgive();
     }
 }

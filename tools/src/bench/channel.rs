@@ -4,9 +4,9 @@ use std::hash::BuildHasher;
 
 use anyhow::{Context, Result};
 use mlx4_vfio::{
-    AddressHandle, CompletionQueue, Destination, PostError, ProtectionDomain, QpAttributes, Qpn, QueuePair,
-    RcQp, Receives, Region, SendQueueConfig, SendRequest, Srq, UcQp, UdQp, XrcDomain, XrcInitiator,
-    XrcTarget,
+    AddressConfig, AddressHandle, CompletionQueue, Destination, PostError, ProtectionDomain, QpAttributes,
+    Qpn, QueuePair, RcQp, Receives, Region, SendQueueConfig, SendRequest, Srq, UcQp, UdQp, XrcDomain,
+    XrcInitiator, XrcTarget,
 };
 
 use super::buffers::{Layout, Rotor};
@@ -87,8 +87,7 @@ impl Channel {
     pub(super) fn new(base: &Base<'_>, plan: &Plan, side: Side, layout: &Layout) -> Result<Self> {
         let Base { pd, cq, .. } = *base;
         let sends = SendQueueConfig::new(plan.tx_depth).max_inline(plan.inline);
-        let receives =
-            base.srq.map_or_else(|| Receives::own(cq, receive_depth(plan, side), 1), Receives::from);
+        let receives = base.srq.map_or_else(|| Receives::own(cq, receive_depth(plan, side)), Receives::from);
         let mut qps = Vec::new();
         match (plan.connection, base.domain) {
             (_, Some(domain)) => {
@@ -127,10 +126,10 @@ impl Channel {
         if let Qp::Ud(_, way) = &mut self.qps[nth] {
             *way = Some(AddressHandle::new(
                 pd,
-                path.port,
-                theirs.lid,
-                path.service_level,
-                attributes.global_route,
+                AddressConfig::to(theirs.lid)
+                    .port(path.port)
+                    .service_level(path.service_level)
+                    .global_route(attributes.global_route),
             )?);
         }
         self.peer.get_or_insert(*theirs);

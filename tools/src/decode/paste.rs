@@ -186,14 +186,14 @@ mod tests {
             dwords in prop::collection::vec(prop::array::uniform4(prop_oneof![any::<u8>(), 0x30_u8..0x3b]), 1..20),
         ) {
             let bytes = dwords.concat();
-            let formats: [&dyn Fn(usize, &[u8]) -> String; 7] = [
-                &|at, row| format!("{at:08x}: {:39}  {}\n", words(row, 2, " "), text_column(row)),
-                &|at, row| format!("{at:08x}  {:48}  |{}|\r\n", words(row, 1, " "), text_column(row)),
-                &|at, row| format!("[   1.5] mlx4: {at:08x}: {:47}  {}\n", words(row, 1, " "), text_column(row)),
-                &|_, row| format!("Dec 25 10:00:00 host kernel: mlx4_core 0000:03:00.0: CQE contents {}\n", words(row, 4, " ")),
-                &|_, row| format!("> 0X{},\n", words(row, 4, ", 0x").to_uppercase()),
-                &|at, row| format!("{at:02x}: {}\n", words(row, 4, " ")),
-                &|_, row| format!("{}\r", words(row, 1, "\u{a0}")),
+            let formats: [fn(usize, &[u8]) -> String; 7] = [
+                |at, row| format!("{at:08x}: {:39}  {}\n", words(row, 2, " "), text_column(row)),
+                |at, row| format!("{at:08x}  {:48}  |{}|\r\n", words(row, 1, " "), text_column(row)),
+                |at, row| format!("[   1.5] mlx4: {at:08x}: {:47}  {}\n", words(row, 1, " "), text_column(row)),
+                |_, row| format!("Dec 25 10:00:00 host kernel: mlx4_core 0000:03:00.0: CQE contents {}\n", words(row, 4, " ")),
+                |_, row| format!("> 0X{},\n", words(row, 4, ", 0x").to_uppercase()),
+                |at, row| format!("{at:02x}: {}\n", words(row, 4, " ")),
+                |_, row| format!("{}\r", words(row, 1, "\u{a0}")),
             ];
             for format in formats {
                 let text: String = bytes.chunks(16).enumerate().map(|(nth, row)| format(16 * nth, row)).collect();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use mlx4_vfio::PciFunction;
+use mlx4_vfio::inspect::PciFunction;
 use nix::unistd::{Uid, User};
 
 use super::{Host, VFIO, users};

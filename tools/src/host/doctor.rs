@@ -3,7 +3,8 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use mlx4_vfio::{Error, PciFunction};
+use mlx4_vfio::Error;
+use mlx4_vfio::inspect::PciFunction;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 use serde::Serialize;

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use mlx4_vfio::PciFunction;
+use mlx4_vfio::inspect::PciFunction;
 use serde_json::json;
 
 use crate::machine::attribute;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use mlx4_vfio::PciFunction;
+use mlx4_vfio::inspect::PciFunction;
 
 use super::{Host, entries};
 use crate::machine::attribute;

@@ -56,3 +56,26 @@ impl fmt::Display for Address {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const RECORD: &str = "0002:800a41:000a42:3b9ac9:000041:fe800000000000000002c90300c0de01\0";
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_damaged_record_is_refused_or_means_what_it_says(at in 0..RECORD_BYTES, byte: u8) {
+            let mut bytes = RECORD.as_bytes().to_vec();
+            prop_assert!(Address::decode(&bytes).is_ok());
+            bytes[at] = byte;
+            if let Ok(address) = Address::decode(&bytes) {
+                prop_assert_eq!(address.encode(), bytes.to_ascii_lowercase());
+            }
+        }
+    }
+}

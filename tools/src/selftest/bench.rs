@@ -72,7 +72,7 @@ impl<'a> Bench<'a> {
     }
 
     pub(super) fn own_receives(&self) -> Receives<'_> {
-        Receives::own(&self.receives, DEPTH, 1)
+        Receives::own(&self.receives, DEPTH)
     }
 
     pub(super) fn rc_pair(&self) -> Result<[RcQp; 2]> {

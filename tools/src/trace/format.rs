@@ -112,16 +112,16 @@ impl Event {
     pub fn from_model(event: &mlx4_model::Event<'_>) -> Option<Event> {
         use mlx4_model::Event as Model;
         Some(match *event {
-            Model::Reset { kind } => Event::Reset { kind: kind.into() },
-            Model::Command { opcode, op_modifier, in_modifier, in_param, mailbox } => {
+            Model::Reset { kind, .. } => Event::Reset { kind: kind.into() },
+            Model::Command { opcode, op_modifier, in_modifier, in_param, mailbox, .. } => {
                 Event::command(opcode, op_modifier, in_modifier, in_param, mailbox)
             }
-            Model::Reply { opcode, status, out_param, mailbox } => {
+            Model::Reply { opcode, status, out_param, mailbox, .. } => {
                 Event::reply(opcode, status, out_param, mailbox)
             }
-            Model::Send { qpn, service, wqe } => Event::Send { qpn, service, wqe: Hex(wqe.into()) },
-            Model::Receive { qpn, srqn, wqe } => Event::Receive { qpn, srqn, wqe: Hex(wqe.into()) },
-            Model::Completion { cqn, cqe } => Event::Completion { cqn, cqe: Hex(cqe.into()) },
+            Model::Send { qpn, service, wqe, .. } => Event::Send { qpn, service, wqe: Hex(wqe.into()) },
+            Model::Receive { qpn, srqn, wqe, .. } => Event::Receive { qpn, srqn, wqe: Hex(wqe.into()) },
+            Model::Completion { cqn, cqe, .. } => Event::Completion { cqn, cqe: Hex(cqe.into()) },
             Model::Violation(violation) => Event::Violation {
                 rule: violation.rule.into(),
                 object: violation.object.clone(),

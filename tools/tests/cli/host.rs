@@ -9,11 +9,11 @@ use crate::lab::{Lab, Run, assert_has};
 
 const CARD: &str = "0000:03:00.0";
 
-struct Host(Lab);
+pub struct Host(Lab);
 
 impl Host {
     /// One card that `driver` has, on a host that lacks nothing.
-    fn new(driver: &str) -> Self {
+    pub fn new(driver: &str) -> Self {
         let host = Self(Lab::new());
         host.add(CARD, 0x1007, driver, 7);
         for (name, text) in [("numa_node", "1"), ("local_cpulist", "8-15"), ("driver_override", "(null)")] {
@@ -70,7 +70,7 @@ impl Host {
         self.link(&format!("{function}/iommu_group"), self.0.path(&group));
     }
 
-    fn run(&self, command: &str) -> Run {
+    pub fn run(&self, command: &str) -> Run {
         self.0.run(&command.replacen("ROOT", "--root .", 1))
     }
 }

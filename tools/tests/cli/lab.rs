@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStderr, ChildStdout, Command, Stdio};
 
 use nix::sys::signal::{Signal, kill};
@@ -198,4 +198,30 @@ pub fn listen() -> (TcpListener, u16) {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let port = listener.local_addr().unwrap().port();
     (listener, port)
+}
+
+fn in_project(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name)
+}
+
+#[track_caller]
+pub fn project_file(name: &str) -> String {
+    std::fs::read_to_string(in_project(name)).unwrap()
+}
+
+/// A file as a release wrote it.
+#[track_caller]
+pub fn fixture(name: &str) -> String {
+    project_file(&format!("tools/tests/fixtures/{name}"))
+}
+
+/// For a file that is generated. `MLX4_UPDATE_REFERENCE=1` rewrites it.
+#[track_caller]
+pub fn assert_is_current(name: &str, text: &str) {
+    if std::env::var_os("MLX4_UPDATE_REFERENCE").is_some() {
+        std::fs::write(in_project(name), text).unwrap();
+    }
+    let kept = project_file(name);
+    let difference = kept.lines().zip(text.lines()).find(|(kept, made)| kept != made);
+    assert!(kept == text, "{name} is stale, at {difference:?}; MLX4_UPDATE_REFERENCE=1 rewrites it");
 }

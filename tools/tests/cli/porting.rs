@@ -3,31 +3,15 @@
 //! `MLX4_UPDATE_REFERENCE=1` rewrites the files in `docs/` that these tests compare with.
 
 use std::fmt::Write;
-use std::path::Path;
 use std::process::Command;
 
 use mlx4_model::layout::{Layout, context, queue, wqe};
 use serde_json::{Value, json};
 
-use crate::lab::{Lab, assert_has, assert_refused};
+use crate::lab::{Lab, assert_has, assert_is_current, assert_refused, project_file};
 
 const ONE_MESSAGE: &str =
     "xrc -d model:clock=virtual --lid 1 --senders 1 --srqs 1 --messages 1 --rx-depth 1 --tx-depth 2";
-
-fn document(name: &str) -> String {
-    std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(name))
-        .unwrap_or_default()
-}
-
-#[track_caller]
-fn assert_is_current(name: &str, text: &str) {
-    if std::env::var_os("MLX4_UPDATE_REFERENCE").is_some() {
-        std::fs::write(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(name), text).unwrap();
-    }
-    let kept = document(name);
-    let difference = kept.lines().zip(text.lines()).find(|(kept, made)| kept != made);
-    assert!(kept == text, "docs/{name} is stale, at {difference:?}");
-}
 
 /// A lab with the trace `t`, which ends with the first XRC receive.
 fn first_message() -> (Lab, Vec<Value>) {
@@ -43,7 +27,7 @@ fn first_message() -> (Lab, Vec<Value>) {
 #[test]
 fn the_annotated_trace_is_current() {
     assert_is_current(
-        "first-message.txt",
+        "docs/first-message.txt",
         first_message().0.run("trace show --explain t").output().trim_start(),
     );
 }
@@ -88,7 +72,7 @@ fn the_golden_structures_are_current() {
     let text =
         format!("{{\"format\":\"mlx4-golden\",\"version\":1,\"structures\":[{}\n]}}\n", structures.join(","));
     serde_json::from_str::<Value>(&text).unwrap();
-    assert_is_current("golden.json", &text);
+    assert_is_current("docs/golden.json", &text);
 }
 
 /// Each table follows a comment that names its layout, and perhaps the only fields to show.
@@ -103,9 +87,9 @@ fn the_layout_tables_are_current() {
         &wqe::link::LAYOUT,
         &mlx4_model::layout::command::hcr::LAYOUT,
     ];
-    for name in ["hw-notes.md", "porting-xrc.md"] {
+    for name in ["docs/hw-notes.md", "docs/porting-xrc.md"] {
         let (mut text, mut is_in_table) = (String::new(), false);
-        for line in document(name).lines() {
+        for line in project_file(name).lines() {
             is_in_table &= line.starts_with('|');
             if !is_in_table {
                 writeln!(text, "{line}").unwrap();
@@ -134,7 +118,7 @@ fn the_layout_tables_are_current() {
 
 #[test]
 fn every_rule_has_its_section_and_every_fact_its_evidence() {
-    let notes = document("hw-notes.md");
+    let notes = project_file("docs/hw-notes.md");
     let anchors: Vec<_> = notes
         .lines()
         .filter_map(|line| Some(line.strip_prefix("## ")?.to_lowercase().replace(' ', "-")))
@@ -235,9 +219,9 @@ fn tshark_reads_a_capture_of_every_kind_of_packet() {
     });
     let read = |file: &str| {
         let fields = "-T fields -e infiniband.bth.opcode -e infiniband.grh.dgid -e _ws.malformed -e _ws.expert.message";
-        let run = lab
-            .spawn(&mut Command::new("tshark"), &format!("-r {file} --disable-protocol rpcordma {fields}"))
-            .finish();
+        // RoCE version 2 has its own checksum, and sends UDP's as zero.
+        let settings = "--disable-protocol rpcordma -o udp.ignore_ipv6_zero_checksum:TRUE";
+        let run = lab.spawn(&mut Command::new("tshark"), &format!("-r {file} {settings} {fields}")).finish();
         assert_eq!(run.status, Some(0), "{}", run.err);
         assert_eq!(run.out.lines().count(), packets(&std::fs::read(lab.path(file)).unwrap()).len());
         run.out.lines().map(|line| line.trim().to_owned()).collect::<std::collections::BTreeSet<_>>()

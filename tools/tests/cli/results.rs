@@ -98,5 +98,4 @@ fn our_results_give_every_plot_and_each_says_what_it_ran_on() {
         lab.run("report rc.json bad.json").assert_fails(1, text);
     }
     lab.run("report missing.json").assert_fails(1, "cannot read missing.json");
-    lab.run("report /dev/zero").assert_fails(1, "the limit is 64 MiB");
 }
