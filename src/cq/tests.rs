@@ -1,8 +1,11 @@
-//! Cleaning, at ring indices that no test of the whole driver could reach in time.
+//! Ring indices and entries that no test of the whole driver could reach in time.
 
 use super::clean::clean;
-use super::cqe::Entry;
+use super::completion::{Completion, Outcome};
+use super::cqe::{Entry, Flags, RECEIVE, RECEIVE_IMMEDIATE};
 use crate::dma::{Dma, ENTRY_BYTES, EntryRing};
+use crate::ids::Qpn;
+use crate::ledger::Taken;
 use crate::platform::Locator;
 
 const ENTRIES: u32 = 8;
@@ -39,4 +42,16 @@ fn survivors_keep_their_order_and_stay_valid_across_every_wrap() {
             .collect();
         assert_eq!(left, [(0, 0), (2, 2), (3, 3)], "from {start:#x}, stride {stride}");
     }
+}
+
+#[test]
+fn a_datagrams_pkey_index_gives_way_to_immediate_data() {
+    let pkey_index = |opcode| {
+        let entry =
+            Entry { flags: Flags(opcode), immediate: 0xffff_ff85, ..Entry::flushed(Qpn::MULTICAST, false) };
+        let completion =
+            Completion { entry, taken: Taken::Token(0), srqn: None, outcome: Outcome::ReceivedDatagram };
+        completion.source().unwrap().pkey_index
+    };
+    assert_eq!([RECEIVE, RECEIVE_IMMEDIATE].map(pkey_index), [5, 0]);
 }

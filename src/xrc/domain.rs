@@ -24,7 +24,7 @@ pub struct XrcDomain {
 impl XrcDomain {
     /// Like a PD, a domain is only a number that the card compares.
     pub(crate) fn new(hca: &Arc<Hca>, target_cq: CqHandle) -> Result<Self> {
-        require_xrc(hca)?;
+        require_xrc(hca.caps.features)?;
         let object = Arc::new(Object::new(hca, hca.pools.xrc_domains.allocate()?));
         Ok(Self { object, target_pd: ProtectionDomain::new(hca)?, target_cq })
     }
@@ -35,11 +35,21 @@ impl XrcDomain {
     }
 }
 
-pub(super) fn require_xrc(hca: &Hca) -> Result<()> {
-    match hca.caps.features.contains(Features::XRC) {
+pub(super) fn require_xrc(features: Features) -> Result<()> {
+    match features.contains(Features::XRC) {
         true => Ok(()),
         false => Err(Error::Unsupported("this card's firmware has no XRC; update it with mstflint".into())),
     }
 }
 
 debug_by!(XrcDomain: number);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn firmware_without_xrc_is_named() {
+        assert!(require_xrc(!Features::XRC).unwrap_err().to_string().contains("has no XRC"));
+    }
+}

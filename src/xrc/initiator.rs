@@ -30,7 +30,7 @@ impl XrcInitiator {
     /// [`OutOfRange`](crate::Error::OutOfRange) for a size beyond the card's limits,
     /// [`NoRoomInCq`](crate::Error::NoRoomInCq), or [`Exhausted`](crate::Error::Exhausted).
     pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, sends: SendQueueConfig) -> Result<Self> {
-        require_xrc(pd.hca())?;
+        require_xrc(pd.hca().caps.features)?;
         Queues::new(Plan { pd, cq: cq.as_ref(), role: INITIATOR, sends, receives: None, number: None })
             .map(Self)
     }

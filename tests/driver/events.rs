@@ -47,6 +47,22 @@ fn waiting_ends_with_a_completion_or_at_the_deadline() {
 }
 
 #[test]
+fn an_event_with_no_completion_neither_ends_a_wait_nor_lengthens_it() {
+    let rig = Rig::model("");
+    let (domain, mut cq) = (rig.domain(), rig.cq(7));
+    let srq = rig.srq(&domain, &cq, 0..1);
+    let mut link = rig.link(&domain, SendQueueConfig::new(1));
+    cq.moderate(9, Duration::from_millis(20)).unwrap();
+    cq.arm(Notify::Any).unwrap();
+    link.send(srq.number(), &[]);
+    assert_eq!(rig.next(&mut cq).token(), 0);
+    let start = rig.device().now();
+    assert!(cq.wait(Duration::from_millis(50)).unwrap().is_none());
+    assert!((50..60).contains(&(rig.device().now() - start).as_millis()));
+    assert!(!rig.has_fired(&mut cq), "the event was not taken");
+}
+
+#[test]
 fn moderation_holds_the_event_for_its_count_or_its_period() {
     let rig = Rig::model("");
     let (domain, mut cq) = (rig.domain(), rig.cq(7));
@@ -109,6 +125,18 @@ fn a_cq_does_not_shrink_below_what_it_holds_or_serves() {
         let _uses_the_new_room = rig.srq(&domain, &cq, 0..22);
         assert_eq!(rig.tokens(&mut cq), [0, 1, 2, 3, 4]);
     }
+}
+
+#[test]
+fn a_cq_that_shrinks_to_what_it_holds_keeps_room_for_the_marker() {
+    let rig = Rig::new();
+    let (domain, mut cq) = (rig.domain(), rig.cq(31));
+    let srq = rig.srq(&domain, &cq, 0..7);
+    let mut link = rig.link(&domain, SendQueueConfig::new(1));
+    (0..7).for_each(|_| link.send(srq.number(), &[]));
+    rig.settle();
+    cq.resize(7).unwrap();
+    assert_eq!((cq.capacity(), rig.tokens(&mut cq)), (15, (0..7).collect()));
 }
 
 #[test]

@@ -66,6 +66,22 @@ fn a_datagram_says_where_it_came_from() {
 }
 
 #[test]
+fn only_a_datagram_that_arrived_has_a_source() {
+    let rig = Rig::new();
+    let mut station = Station::new(&rig);
+    station.qp.flush().unwrap();
+    let flushed = rig.next(&mut station.cq);
+    assert_eq!((flushed.status().unwrap_err().syndrome, flushed.source()), (Syndrome::Flushed, None));
+
+    let mut cq = rig.cq(3);
+    let mut qp = RcQp::new(rig.pd(), &cq, Receives::own(&cq, 1), SendQueueConfig::new(1)).unwrap();
+    qp.connect(&rig.to(&qp)).unwrap();
+    qp.post_receive(0, &[]).unwrap();
+    qp.post(SendRequest::inline(0, &[]).signaled(false)).unwrap();
+    assert_eq!(rig.next(&mut cq).source(), None);
+}
+
+#[test]
 fn a_datagram_with_the_wrong_qkey_is_dropped() {
     let rig = Rig::new();
     let (mut from, mut to, way) = (Station::new(&rig), Station::new(&rig), way_home(&rig, None));

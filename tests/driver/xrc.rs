@@ -179,3 +179,10 @@ fn objects_of_two_devices_do_not_mix() {
     assert_fails(other.domain().srq(one.pd(), &one.cq(1), SrqConfig::new(1)), "two different devices");
     assert_fails(XrcInitiator::new(one.pd(), &other.cq(1), SendQueueConfig::new(1)), "two different devices");
 }
+
+#[test]
+fn each_domain_has_its_own_number() {
+    let rig = Rig::new();
+    let (one, other) = (rig.domain(), rig.domain());
+    assert_ne!(one.number(), other.number());
+}

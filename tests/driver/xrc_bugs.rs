@@ -181,6 +181,7 @@ fn bug_7_every_part_of_an_entry_is_checked() {
         );
     }
     assert!(matches!(poll(0x15, srqn, 0), Err(BadCompletion::UnknownOpcode { opcode: 0x15, .. })));
+    assert!(matches!(poll(0x40 | 0x15, srqn, 0), Err(BadCompletion::UnknownOpcode { opcode: 0x15, .. })));
     assert_eq!(poll(RECEIVE, srqn, 0), Ok(77));
     assert!(matches!(poll(RECEIVE, srqn, 0), Err(BadCompletion::SrqSlotNotPosted { .. })));
 }

@@ -292,6 +292,9 @@ impl Hca {
         );
         let (sequence, command) = (u64::from(high >> 28), high >> 24 & 0xf);
         require!(matches!(command, 1 | 2), DOORBELL, "{command} is no way to arm CQ {cqn:#x}");
+        // Linux writes the request to the record first. A later request may have replaced it by now.
+        let recorded = self.bus.read_u32(cqc::DOORBELL_RECORD.get(&cq.context) + 4)? >> 24 & 0xf;
+        require!(matches!(recorded, 1 | 2), DOORBELL_RECORD, "CQ {cqn:#x} was armed, but not in its record");
         // The sequence number counts events from 1. With the one before, software has an event still to read.
         if cq.events > 0 && sequence == cq.events % 4 {
             return Ok(());

@@ -10,6 +10,7 @@ use crate::queues::{Queue, UAR};
 
 fn arm(host: &Host, cq: &Queue, sequence: u64, command: u64) {
     let doorbell = sequence << 60 | command << 56 | u64::from(cq.number) << 32 | u64::from(cq.count);
+    host.write(cq.record + 4, &((sequence << 28 | command << 24) as u32 | cq.count).to_be_bytes());
     host.card.bar_write(2, UAR * 4096 + 0x20, &doorbell.to_be_bytes());
     host.run(0);
 }

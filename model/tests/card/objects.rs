@@ -109,6 +109,9 @@ fn doorbells_must_name_their_own_page_and_a_possible_index() {
     let arm = |sequence: u64, index: u64| {
         (sequence << 60 | 2 << 56 | u64::from(cq.number) << 32 | index).to_be_bytes()
     };
+    host.card.bar_write(2, UAR * 4096 + 0x20, &arm(1, 0));
+    host.broke("doorbell-record", None);
+    host.write(cq.record + 4, &[0x12, 0, 0, 0]);
     host.card.bar_write(2, UAR * 4096 + 0x20, &arm(0, 0));
     host.broke("doorbell", None);
     host.card.bar_write(2, UAR * 4096 + 0x20, &arm(1, 5));
