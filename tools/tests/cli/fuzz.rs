@@ -43,7 +43,7 @@ fn damage(rng: &mut Rng, original: impl AsRef<[u8]>, most: usize) -> Vec<u8> {
         let number =
             (at.max(1)..bytes.len()).find(|&n| bytes[n].is_ascii_digit() && b": =".contains(&bytes[n - 1]));
         match (rng.u8(..if keeps_syntax { 2 } else { 6 }), digit, number) {
-            (0, Some(at), _) => bytes[at] = rng.choice(*b"1248").unwrap(),
+            (0, Some(at), _) => bytes[at] = rng.choice(*b"12489f").unwrap(),
             (1, _, Some(start)) => {
                 let digits = bytes[start..].iter().take_while(|&&byte| byte.is_ascii_digit() || byte == b'.');
                 bytes.splice(start..start + digits.count(), rng.choice(NUMBERS).unwrap().bytes());
@@ -77,9 +77,11 @@ fn traces() {
         // One bad number ends the reading, so only a few lines are damaged.
         let mut lines: Vec<Vec<u8>> = whole.split_inclusive('\n').map(Vec::from).collect();
         for _ in 0..rng.usize(1..6) {
-            let (nth, other) = (rng.usize(..lines.len()), rng.usize(..lines.len()));
+            // Mailboxes make the long lines, and have the most to go wrong.
+            let picks = (0..rng.usize(1..20)).map(|_| rng.usize(..lines.len()));
+            let (nth, other) = (picks.max_by_key(|&nth| lines[nth].len()).unwrap(), rng.usize(..lines.len()));
             lines[nth] =
-                if rng.u8(..4) == 0 { lines[other].clone() } else { damage(&mut rng, &lines[nth], 3) };
+                if rng.u8(..4) == 0 { lines[other].clone() } else { damage(&mut rng, &lines[nth], 6) };
         }
         lab.write("bad", lines.concat());
         for command in ["trace show --all bad", "trace check bad", "trace diff good bad"] {
