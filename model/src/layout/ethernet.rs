@@ -65,7 +65,7 @@ layout! {
 }
 
 layout! {
-    /// 128 of [`roce_address`](super::roce_address).
+    /// 128 of `roce_address`.
     roce_table, 0x1000 {
         ADDRESSES = 0x00[32767:0] Address;
     }
