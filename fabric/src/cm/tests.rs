@@ -195,6 +195,25 @@ fn requests_beyond_the_backlog_are_rejected() {
     );
 }
 
+#[test]
+fn a_request_that_comes_again_after_the_time_wait_expires() {
+    let (mut pair, mut copy) = (Pair::new(), None);
+    pair.call(0x48);
+    pair.step(true, |mad| {
+        copy.get_or_insert(mad.clone());
+        vec![mad]
+    });
+    pair.run(2, true);
+    pair.release_all();
+    pair.run(5, false);
+    assert!(pair.exchanges(SERVER).is_empty());
+    pair.0[CLIENT].1.send(copy.unwrap());
+    pair.run(59, false);
+    assert_eq!(pair.exchanges(SERVER)[0].phase, Phase::Deciding);
+    pair.run(3, false);
+    assert!(pair.exchanges(SERVER).is_empty() && pair.0[SERVER].0.backlogs[&SERVICE].is_empty());
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
 
@@ -217,6 +236,10 @@ proptest! {
         }
         pair.release_all();
         (0..100).for_each(|_| pair.step(false, &mut link));
+        // A copy of the request that outlives the time-wait is a new one, and waits a minute for the listener.
+        let is_new = |exchange: &&Exchange| exchange.phase == Phase::Deciding && !exchange.was_established;
+        prop_assert!(pair.exchanges(CLIENT).is_empty() && pair.exchanges(SERVER).iter().all(is_new));
+        pair.run(61, false);
         prop_assert!(pair.exchanges(CLIENT).is_empty() && pair.exchanges(SERVER).is_empty());
     }
 

@@ -20,7 +20,9 @@ halves() {
 
 in_guest() {
     use_vfio $CARD0 $CARD1
-    /share/tests/driver --list --skip soak | sed -n 's/: test$//p' >all
+    # These modules always have the model, which the host has run.
+    /share/tests/driver --list | grep -Ev '^(faults|field_reports|management|properties|roce|soak|sweep)::' |
+        sed -n 's/: test$//p' >all
     export MLX4_TEST_RESET=function
     halves all
     [ "$(census 1 commands)" -gt 1000 ] || fail "the tests did not use the card"

@@ -52,7 +52,9 @@ fn parse_line(line: usize, text: &str) -> Result<Option<Row<'_>>> {
     for token in &tokens[at + 1..] {
         let start = token.as_ptr().addr() - text.as_ptr().addr();
         let (before, rest) = text.split_at(start);
-        let may_be_text = before.ends_with("  ") || digits(token).is_none() || words.concat().len() >= 32;
+        // The text may start with a quote or a comma, which is then part of the gap.
+        let gap = &before[before.trim_end_matches(is_separator).len()..];
+        let may_be_text = gap.contains("  ") || digits(token).is_none() || words.concat().len() >= 32;
         if token.starts_with(['|', '>']) || may_be_text && is_text_column(&words, rest) {
             break;
         }
@@ -175,6 +177,12 @@ mod tests {
 
     fn words(row: &[u8], size: usize, between: &str) -> String {
         row.chunks(size).map(hex::encode).collect::<Vec<_>>().join(between)
+    }
+
+    #[test]
+    fn a_text_column_that_starts_with_a_quote_is_no_data() {
+        assert_eq!(parse("00000000: 2730 30    '00", None).unwrap(), b"'00");
+        assert_eq!(parse("00000000: 6030 2000  `0 .", None).unwrap(), b"`0 \0");
     }
 
     proptest! {
