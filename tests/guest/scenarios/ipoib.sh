@@ -86,8 +86,11 @@ in_guest() {
 
     # With no other network, the benchmark's exchange goes over the card too.
     ip -n linux neigh flush all
-    ip netns exec linux timeout 120 ib_write_bw -F -d mlx4_0 -n 100 >stock 2>&1 &
-    ip netns exec ours mlx4ctl bench write_bw -d $CARD1 --reset function -n 100 --ipoib 10.0.0.2/24 --timeout 60 10.0.0.1 >ours
-    wait $! || { cat stock; fail 'the stock server'; }
+    /usr/bin/ip netns exec ours mlx4ctl bench write_bw -d $CARD1 --reset function -n 100 \
+        --ipoib 10.0.0.2/24 --timeout 60 10.0.0.1 >ours &
+    # perftest quits unless its port is active, which it is not while our card boots.
+    within 60 pings linux 10.0.0.2
+    ip netns exec linux timeout 120 ib_write_bw -F -d mlx4_0 -n 100 >stock 2>&1 || { cat stock; fail 'the stock server'; }
+    wait $!
     has ours '^ *65536 +100\s'
 }
