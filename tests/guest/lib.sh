@@ -105,9 +105,11 @@ both_ends() {
 }
 
 # delivers COMMAND...: an `mlx4ctl xrc` moves 2000 messages, all of them correctly.
+# If opensm runs, it waits for it, since a manager that takes over a port restarts the link.
 delivers() {
     echo "$*"
-    "$@" --lid 1 --messages 2000 --json >/tmp/xrc
+    [ -n "${opensm:-}" ] || set -- "$@" --lid 1
+    "$@" --messages 2000 --json >/tmp/xrc
     has /tmp/xrc '"received": *2000,' '"misrouted": *0,' '"corrupt": *0,'
 }
 

@@ -157,15 +157,28 @@ impl Link {
         Ok(())
     }
 
-    /// Blames the missing cable for a failure of traffic from the port to itself.
-    pub fn explain<T>(&self, outcome: Result<T>) -> Result<T> {
-        if self.activation != Activation::ForcedLoopback {
-            return outcome;
-        }
-        outcome.with_context(|| {
-            format!("port {} has no link and does not loop back without one, so it needs a cable", self.port)
-        })
+    /// Blames a failure of traffic on the port, if it has no cable or a manager has taken it from us.
+    pub fn explain<T>(&self, device: &Device, outcome: Result<T>) -> Result<T> {
+        let Err(error) = outcome else { return outcome };
+        let is_taken =
+            || device.port(self.port).and_then(|port| port.query()).is_ok_and(|info| managed(&info));
+        let cause = match self.activation {
+            Activation::ForcedLoopback => {
+                "has no link and does not loop back without one, so it needs a cable"
+            }
+            // A manager may change the LID, and restarts the link to change its virtual lanes.
+            Activation::Ourselves if is_taken() => {
+                "was taken over by a subnet manager in mid-run; leave out --lid, so that the run waits for it"
+            }
+            _ => return Err(error),
+        };
+        Err(error.context(format!("port {} {cause}", self.port)))
     }
+}
+
+/// A port that we have activated names itself as its manager.
+fn managed(info: &PortInfo) -> bool {
+    !matches!(info.manager_lid, 0 | 0xffff) && info.manager_lid != info.lid
 }
 
 pub fn parse_mtu(text: &str) -> Result<Mtu> {
@@ -268,8 +281,6 @@ impl LinkArgs {
             await_state(device, &port, PortState::Active, wait)?;
         }
 
-        let managed =
-            |info: &PortInfo| !matches!(info.manager_lid, 0 | 0xffff) && info.manager_lid != info.lid;
         let attempt = |timeout| match port.query()? {
             info if managed(&info) => port.wait_for(PortState::Active, timeout),
             _ => port.activate(lid, timeout).inspect_err(|_| self.activate_sibling(device, lid)),

@@ -72,8 +72,9 @@ pub fn run(args: &Args) -> Result<()> {
                     let side = if args.peer.is_server() { Side::Server } else { Side::Client };
                     stage.play(&mut peer, side, Some(&mut sheet))
                 }
-                None => link.explain(stage.play_both(&mut sheet)),
+                None => stage.play_both(&mut sheet),
             };
+            let outcome = link.explain(device, outcome);
             document = Some(sheet.document());
             outcome.and_then(|()| sheet.end())
         },

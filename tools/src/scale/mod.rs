@@ -87,7 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
             let system = system.insert(System::new(origin, &locator, &args.card));
             for shape in args.shapes() {
                 progress(format_args!("measuring {shape}"));
-                let point = link.explain(measure(device, &link, shape, args.messages, system));
+                let point = link.explain(device, measure(device, &link, shape, args.messages, system));
                 points.push(point.with_context(|| format!("with {shape}"))?);
                 recorder.save(&document(system, &points))?;
             }

@@ -93,7 +93,7 @@ impl Tester<'_> {
             })?;
             let Some(link) = &link else { return Ok(()) };
             for (name, scenario) in scenarios::ALL {
-                let run = || dump::witness(link.explain(scenario(&mut Bench::new(device, link)?)));
+                let run = || dump::witness(link.explain(device, scenario(&mut Bench::new(device, link)?)));
                 report.step("scenario", name, || run().map(|()| String::new()))?;
             }
             for probe in probes::ALL {

@@ -119,7 +119,7 @@ pub fn run(args: &Args) -> Result<()> {
         |device, origin| {
             shape.check(device.capabilities())?;
             let link = args.link.bring_up(device, origin.model, 1)?;
-            let tally = dump::witness(link.explain(Job::new(device, shape, &link)?.run()))?;
+            let tally = dump::witness(link.explain(device, Job::new(device, shape, &link)?.run()))?;
             Ok(Report { origin, link, shape, tally })
         },
     )?;
