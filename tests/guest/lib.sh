@@ -47,6 +47,9 @@ inject() { ask_host inject "$1" "$2" >/dev/null; }
 # census CARD KEY: one of the model's counts, such as commands or dma_bytes.
 census() { ask_host census "$1" | sed "s/.*\"$2\":\([0-9]*\).*/\1/"; }
 
+# is_sending CARD PACKETS: traffic has taken the card well past this count of packets.
+is_sending() { [ "$(census "$1" packets)" -gt $(($2 + 1000)) ]; }
+
 # use_vfio ADDRESS...: gives cards to vfio-pci. Call it before load_linux.
 use_vfio() {
     local card

@@ -1,7 +1,5 @@
 # A subnet manager starts after we have activated our port, and takes it over in mid-traffic.
 
-is_sending() { [ "$(census 1 packets)" -gt 1000 ]; }
-
 in_guest() {
     local process
     use_vfio $CARD1
@@ -9,7 +7,7 @@ in_guest() {
     refused 'port 1 was taken over by a subnet manager' \
         timeout 100 mlx4ctl xrc -d $CARD1 --reset function --lid 1 --messages 1000000000 &
     process=$!
-    within 60 is_sending
+    within 60 is_sending 1 0
     start_opensm
     wait $process
     delivers mlx4ctl xrc -d $CARD1 --reset function

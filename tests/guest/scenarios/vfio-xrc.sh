@@ -1,7 +1,6 @@
 # Our driver on vfio-pci: each reset, many opens, a kill in mid-traffic, and the way back to Linux.
 
 interrupts() { awk '/vfio-msix/ { sum += $2 + $3 } END { print sum + 0 }' /proc/interrupts; }
-is_sending() { [ "$(census 1 packets)" -gt $((packets + 1000)) ]; }
 
 in_guest() {
     dmesg -c >/dev/null
@@ -14,7 +13,7 @@ in_guest() {
     for next in ours linux; do
         packets=$(census 1 packets)
         mlx4ctl xrc -d $CARD1 --lid 1 --messages 1000000000 &
-        within 30 is_sending
+        within 30 is_sending 1 "$packets"
         [ "$(interrupts)" -gt 0 ] || fail "no MSI-X interrupt has come"
         kill -9 $!
         wait $! || true
