@@ -70,6 +70,12 @@ pub(crate) struct Bus {
     /// The bus-master bit of config space.
     pub master: bool,
     pub interrupts_lost: bool,
+    /// The MSI-X enable bit of config space.
+    pub msix_enabled: bool,
+    /// A legacy interrupt waits for a write to the clear register.
+    pub intx: bool,
+    /// How often one began to wait.
+    pub intx_count: u64,
     /// There is no host: every address is taken to be mapped, and no access does anything.
     pub blind: bool,
     /// In no order.
@@ -88,6 +94,9 @@ impl Bus {
         Bus {
             master: false,
             interrupts_lost: false,
+            msix_enabled: false,
+            intx: false,
+            intx_count: 0,
             blind: false,
             mappings: Vec::new(),
             places: BTreeMap::new(),
@@ -204,9 +213,16 @@ impl Bus {
         }
     }
 
-    /// Raises a vector. Without a handler it stays pending, like one that is masked.
+    /// A host that emulates the table may leave config space alone, so a handler also turns MSI-X on.
+    pub fn uses_msix(&self) -> bool {
+        self.msix_enabled || self.vectors.iter().any(|vector| vector.handler.is_some())
+    }
+
+    /// Raises a vector, or INTx while MSI-X is off. A vector without a handler stays pending, as if masked.
     pub fn interrupt(&mut self, vector: u16) {
-        if let Some(slot) = self.vectors.get_mut(usize::from(vector))
+        if !self.uses_msix() {
+            self.intx_count += u64::from(!std::mem::replace(&mut self.intx, true));
+        } else if let Some(slot) = self.vectors.get_mut(usize::from(vector))
             && self.master
             && !self.interrupts_lost
         {
@@ -215,6 +231,7 @@ impl Bus {
     }
 
     pub fn clear_pending(&mut self) {
+        self.intx = false;
         self.vectors.iter_mut().for_each(|vector| vector.pending = false);
     }
 }

@@ -44,6 +44,16 @@ pub struct Census {
     pub link_bytes: u64,
     /// Multicast groups that the built-in manager has its ports in.
     pub memberships: usize,
+    /// Legacy interrupts since the card was made. Events before the clear register is written count once.
+    pub legacy_interrupts: u64,
+    /// Requests that firmware has announced, and that GET_OP_REQ has not acknowledged.
+    pub requests_waiting: usize,
+    /// Requests acknowledged as carried out, since INIT_HCA.
+    pub requests_done: usize,
+    /// Requests acknowledged with an error, since INIT_HCA.
+    pub requests_refused: usize,
+    /// Whether firmware's QP is in the group that [`Request::Join`](crate::Request::Join) names.
+    pub firmware_has_joined: bool,
 }
 
 /// A modelled card. Clones are the same card, and its thread ends when the last one drops.
@@ -156,6 +166,12 @@ impl Card {
         self.with(|device| device.hca.bus.set_handler(vector, raise));
     }
 
+    /// Whether the INTx line is asserted. With MSI-X off, an armed EQ asserts it until the clear register
+    /// is written.
+    pub fn asserts_intx(&self) -> bool {
+        self.with(|device| device.asserts_intx())
+    }
+
     /// A bus reset: config space and firmware are as at power-on. DMA mappings and handlers stay.
     pub fn reset(&self) {
         self.with(|device| device.reset("bus"));
@@ -218,6 +234,11 @@ impl Card {
             packets: device.packets,
             link_bytes: device.link_bytes,
             memberships: device.hca.node.ports.iter().map(joined).sum(),
+            legacy_interrupts: bus.intx_count,
+            requests_waiting: objects.requests.waiting.len(),
+            requests_done: objects.requests.done,
+            requests_refused: objects.requests.refused,
+            firmware_has_joined: device.hca.firmware_has_joined(),
         }
     }
 

@@ -65,6 +65,9 @@ impl Fabric {
             while let Some((card, packet)) = self.next_packet() {
                 self.carry(card, packet);
             }
+            while let Some(fault) = self.devices[card].take_ready_fault() {
+                self.inject(card, fault);
+            }
         }
     }
 

@@ -25,6 +25,8 @@ pub(crate) mod register {
     pub const RESET: u64 = 0xf0010;
     pub const HARDWARE_ID: u64 = 0xf0014;
     pub const CLEAR_INTERRUPT: u64 = 0xf0058;
+    /// The bit of the clear register, a 64-bit one, that stands for INTx.
+    pub const INTA_PIN: u64 = 63;
     pub const SEMAPHORE: u64 = 0xf03fc;
 }
 
@@ -45,6 +47,7 @@ const PRO_CAPABILITIES: [u32; 64] = [
 pub(crate) mod flag {
     pub const MEMORY_WINDOWS: u64 = 1 << 16;
     pub const ETHERNET_SCHEDULER: u64 = 1 << 53;
+    pub const SENSING: u64 = 1 << 55;
     pub const MANAGEMENT_EVENTS: u64 = 1 << 59;
     pub const EQE_64: u64 = 1 << 61;
     pub const CQE_64: u64 = 1 << 62;
@@ -157,7 +160,9 @@ impl Figures {
             link: ms(5, 3400),
             sweep: ms(5, 1000),
         };
-        Figures { identity, capabilities: capabilities(options.card), timing }
+        let mut capabilities = capabilities(options.card);
+        dev_cap::PORTS.set(&mut capabilities, options.port_count() as u64);
+        Figures { identity, capabilities, timing }
     }
 
     pub fn cap(&self, field: Field) -> u32 {
@@ -189,7 +194,7 @@ fn capabilities(card: Generation) -> [u8; dev_cap::SIZE] {
             &[(LOG_MAX_EQS, 5), (RESERVED_UARS, 7), (LOG_RESERVED_MTTS, 5), (MEMORY_FLAGS, 0x0010_4cc0)],
         ),
         Generation::Cx2 => (
-            old | flag::MANAGEMENT_EVENTS | flag::EQE_64 | flag::CQE_64,
+            old | flag::SENSING | flag::MANAGEMENT_EVENTS | flag::EQE_64 | flag::CQE_64,
             &[
                 (LOG_RESERVED_MPTS, 4),
                 (LOG_RESERVED_MTTS, 4),

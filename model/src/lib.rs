@@ -72,7 +72,7 @@ pub mod serve;
 pub use bus::{DmaError, HostMemory};
 pub use card::{Card, Census};
 pub use observer::{Event, Observer, Sent, Tap};
-pub use options::{Fault, OptionError, Options, Output};
+pub use options::{Fault, OptionError, Options, Output, Request};
 pub use rules::Violation;
 
 // What is hidden serves the other packages of this workspace, which ask for this exact version. It may change.

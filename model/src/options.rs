@@ -7,10 +7,12 @@ use crate::layout::command::{COMMANDS, Command, status};
 
 const SETTINGS: &str = "card=cx3pro|cx3|cx2, flr=on|off, cable=on|off, clock=real|virtual, timing=fast|real, \
     doorbells=mmio|memory, loopback=active|forced, activation=free|paired, manager=off|on, \
-    prefetch=doorbell|eager, iommu=intel|amd, link=ib|eth, port1=ib|eth|vpi, port2=ib|eth|vpi, seed=N";
+    prefetch=doorbell|eager, iommu=intel|amd, link=ib|eth, port1=ib|eth|vpi, port2=ib|eth|vpi, ports=2|1, \
+    arming=context|doorbell, seed=N";
 const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, restart=manager, \
     interrupts=lost|delivered, semaphore=held|free, bus=dead|alive, reset=fails|works, msix=off, mappings=MOST, \
-    map=NTH, alloc=NTH, corrupt=cqe|eqe|reply[@NTH], unmap=ignored|obeyed";
+    map=NTH, alloc=NTH, corrupt=cqe|eqe|reply[@NTH], unmap=ignored|obeyed, wake=MS, sense=MS|fails, overheat=now, \
+    bad-cable=PORT, unsupported-cable=now, request=join|leave|unknown";
 
 /// Which card the model is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,6 +53,9 @@ pub struct Options {
     /// What a port that can speak either senses on its cable.
     pub(crate) ethernet_link: bool,
     pub(crate) ports: [Option<PortKind>; 2],
+    pub(crate) one_port: bool,
+    /// An EQ that is created armed raises its vector only once its doorbell has armed it too.
+    pub(crate) doorbell_arming: bool,
     pub(crate) seed: u64,
     pub(crate) faults: Vec<Fault>,
 }
@@ -59,6 +64,46 @@ impl Options {
     /// Whether time passes only in [`Card::sleep`](crate::Card::sleep).
     pub fn has_virtual_clock(&self) -> bool {
         self.virtual_clock
+    }
+
+    /// Checks that a fault can strike a card that was built so.
+    ///
+    /// # Errors
+    /// If it would do nothing. The message says what it needs.
+    pub fn check(&self, fault: Fault) -> Result<(), OptionError> {
+        let (name, needs) = match fault {
+            Fault::Flap(2) if self.one_port => ("flap=2", "`ports=2`"),
+            Fault::BadCable(2) if self.one_port => ("bad-cable=2", "`ports=2`"),
+            Fault::Flap(_) if self.unplugged => ("flap", "`cable=on`"),
+            Fault::Loss(1..) if self.doorbell_memory => ("loss", "`doorbells=mmio`"),
+            Fault::RestartManager if !self.manager => ("restart=manager", "`manager=on`"),
+            Fault::BadCable(_) | Fault::UnsupportedCable if self.card != Generation::Cx3Pro => (
+                if fault == Fault::UnsupportedCable { "unsupported-cable" } else { "bad-cable" },
+                "`card=cx3pro`: older firmware does not report cables",
+            ),
+            _ => return Ok(()),
+        };
+        Err(OptionError(format!("model fault `{name}` needs {needs}")))
+    }
+
+    /// Checks that the faults in these options, and `more`, can strike a card that is served to another process.
+    ///
+    /// # Errors
+    /// If one would do nothing. The message says what it needs.
+    pub fn check_served(&self, more: Option<Fault>) -> Result<(), OptionError> {
+        self.faults.iter().copied().chain(more).try_for_each(|fault| {
+            let name = match fault {
+                Fault::ResetFails(true) => "reset=fails",
+                Fault::NoMsix => "msix=off",
+                Fault::FailBuffer(_) => "alloc",
+                _ => return self.check(fault),
+            };
+            Err(OptionError(format!("model fault `{name}` is the host's, so it works only with `-d model`")))
+        })
+    }
+
+    pub(crate) fn port_count(&self) -> usize {
+        if self.one_port { 1 } else { 2 }
     }
 
     pub(crate) fn port_kind(&self, index: usize) -> PortKind {
@@ -89,6 +134,8 @@ impl Options {
                     _ => PortKind::Vpi,
                 });
             }
+            ("ports", "1" | "2") => self.one_port = value == "1",
+            ("arming", "context" | "doorbell") => self.doorbell_arming = value == "doorbell",
             ("seed", _) if let Some(seed) = number(value) => self.seed = seed,
             ("fail" | "hang", _) => self.faults.push(item.parse()?),
             _ => self.faults.push(item.parse().map_err(|_| {
@@ -113,6 +160,17 @@ impl FromStr for Options {
         }
         if options.eager_prefetch && options.virtual_clock {
             return Err(OptionError("model option `prefetch=eager` needs `clock=real`".into()));
+        }
+        if options.one_port && options.ports[1].is_some() {
+            return Err(OptionError("model option `port2` needs `ports=2`".into()));
+        }
+        for (nth, &fault) in options.faults.iter().enumerate() {
+            options.check(fault)?;
+            if let Some(name) = options.faults[..nth].iter().find_map(|&earlier| fault.replaces(earlier)) {
+                return Err(OptionError(format!(
+                    "model fault `{name}` is given twice, and only one can strike"
+                )));
+            }
         }
         Ok(options)
     }
@@ -166,6 +224,52 @@ pub enum Fault {
     Corrupt(Output, u32),
     /// Whether unmapping does nothing.
     UnmapIgnored(bool),
+    /// The flash semaphore reads all ones for so many milliseconds after power-on and after each reset.
+    SlowWaking(u32),
+    /// SENSE_PORT finds nothing for so many milliseconds after it first asks about a port.
+    SlowSensing(u32),
+    /// Every SENSE_PORT fails.
+    SensingFails,
+    /// Firmware warns that the card is too hot.
+    Overheat,
+    /// Firmware reports a bad cable in this port.
+    BadCable(u8),
+    /// Firmware reports a cable that it does not support.
+    UnsupportedCable,
+    /// Firmware asks something of the driver, as it does for a BMC that shares a port.
+    Request(Request),
+}
+
+impl Fault {
+    /// The fault's name, if it would keep an `earlier` one from striking.
+    fn replaces(self, earlier: Fault) -> Option<&'static str> {
+        use Fault::*;
+        match (self, earlier) {
+            (FailMapping(_), FailMapping(_)) => Some("map"),
+            (FailBuffer(_), FailBuffer(_)) => Some("alloc"),
+            (Corrupt(output, _), Corrupt(other, _)) if output == other => Some("corrupt"),
+            (SlowSensing(_), SensingFails) | (SensingFails, SlowSensing(_)) => Some("sense"),
+            (
+                Fail { opcode, nth, .. } | Hang { opcode, nth },
+                Fail { opcode: other, nth: other_nth, .. } | Hang { opcode: other, nth: other_nth },
+            ) if (opcode, nth) == (other, other_nth) => {
+                Some(if matches!(self, Hang { .. }) { "hang" } else { "fail" })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// What firmware asks for with GET_OP_REQ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Request {
+    /// To attach a QP of its own to port 1's Ethernet broadcasts.
+    Join,
+    /// To detach it again.
+    Leave,
+    /// Something that no driver knows.
+    Unknown,
 }
 
 /// Counts down to the one time that a fault strikes. Zero is never.
@@ -224,6 +328,17 @@ impl FromStr for Fault {
                 _ => Err(bad()),
             },
             ("unmap", value @ ("ignored" | "obeyed")) => Ok(Fault::UnmapIgnored(value == "ignored")),
+            ("wake", value) if let Some(milliseconds) = number(value) => Ok(Fault::SlowWaking(milliseconds)),
+            ("sense", value) if let Some(milliseconds) = number(value) => {
+                Ok(Fault::SlowSensing(milliseconds))
+            }
+            ("sense", "fails") => Ok(Fault::SensingFails),
+            ("overheat", "now") => Ok(Fault::Overheat),
+            ("bad-cable", value) if let Some(port @ 1..=2) = number(value) => Ok(Fault::BadCable(port)),
+            ("unsupported-cable", "now") => Ok(Fault::UnsupportedCable),
+            ("request", "join") => Ok(Fault::Request(Request::Join)),
+            ("request", "leave") => Ok(Fault::Request(Request::Leave)),
+            ("request", "unknown") => Ok(Fault::Request(Request::Unknown)),
             _ => Err(bad()),
         }
     }

@@ -8,6 +8,11 @@ const VENDOR: u32 = 0x15b3;
 const COMMAND: usize = 0x04;
 const MEMORY_SPACE: u8 = 1 << 1;
 const BUS_MASTER: u8 = 1 << 2;
+/// The byte of the command register that has Interrupt Disable.
+const COMMAND_HIGH: usize = COMMAND + 1;
+const INTERRUPT_DISABLE: u8 = 1 << 2;
+const STATUS: usize = 0x06;
+const INTERRUPT_STATUS: u8 = 1 << 3;
 
 // The capabilities, in the order of their chain.
 const POWER: usize = 0x40;
@@ -22,6 +27,8 @@ const POWER_STATE: usize = POWER + 4;
 const NO_SOFT_RESET: u8 = 1 << 3;
 /// The byte of Device Control whose top bit starts a function-level reset.
 const START_FLR: usize = EXPRESS + 9;
+/// The byte of Message Control whose top bit enables MSI-X.
+const MSIX_ENABLE: usize = MSIX + 3;
 /// The byte of the VPD address whose top bit tells that a read is done.
 const VPD_FLAG: usize = VPD + 3;
 
@@ -100,9 +107,21 @@ impl Config {
         self.bytes[COMMAND] & BUS_MASTER != 0
     }
 
-    pub fn read(&self, offset: usize, into: &mut [u8]) {
+    pub fn enables_msix(&self) -> bool {
+        self.bytes[MSIX_ENABLE] & 0x80 != 0
+    }
+
+    pub fn disables_intx(&self) -> bool {
+        self.bytes[COMMAND_HIGH] & INTERRUPT_DISABLE != 0
+    }
+
+    /// `intx` is whether a legacy interrupt waits, which the status register shows even if it is disabled.
+    pub fn read(&self, offset: usize, into: &mut [u8], intx: bool) {
         let bytes = self.bytes.get(offset..).unwrap_or_default().iter().chain(std::iter::repeat(&0xff));
         into.iter_mut().zip(bytes).for_each(|(into, byte)| *into = *byte);
+        if let Some(status) = STATUS.checked_sub(offset).and_then(|at| into.get_mut(at)).filter(|_| intx) {
+            *status |= INTERRUPT_STATUS;
+        }
     }
 
     /// Returns whether the write resets the function.

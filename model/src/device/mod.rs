@@ -13,9 +13,11 @@ use std::time::Duration;
 use crate::bus::HostMemory;
 use crate::hca::{Hca, Timer};
 use crate::host::HostFaults;
+use crate::layout::command::Stage;
 use crate::layout::queue::event;
 use crate::observer::Event;
 use crate::options::{Fault, Options};
+use crate::port::{Port, State};
 use crate::qp::Qps;
 use crate::rules::{Checked, require};
 
@@ -34,6 +36,8 @@ pub(crate) struct Device {
     pub link_bytes: u64,
     pub loss: u8,
     pub host: HostFaults,
+    /// Faults that wait until the card is far enough up to suffer them.
+    waiting: Vec<Fault>,
     config: config::Config,
     locks: registers::Locks,
     uars: uar::Latches,
@@ -58,6 +62,7 @@ impl Device {
             packets: 0,
             link_bytes: 0,
             loss: 0,
+            waiting: Vec::new(),
             locks: registers::Locks::default(),
             uars: uar::Latches::default(),
             resetting: None,
@@ -65,7 +70,13 @@ impl Device {
             gone: false,
             host: HostFaults::default(),
         };
-        options.faults.iter().for_each(|&fault| device.inject(fault));
+        for &fault in &options.faults {
+            match fault {
+                // A driver begins with a reset, which would undo these.
+                Fault::Fatal | Fault::Flap(_) | Fault::RestartManager => device.waiting.push(fault),
+                _ => device.inject(fault),
+            }
+        }
         device
     }
 
@@ -75,14 +86,14 @@ impl Device {
         self.hca.reset();
         self.qps = Qps::default();
         self.commands.reset();
-        self.locks.reset();
+        self.locks.reset(self.hca.now);
         self.uars = uar::Latches::default();
         self.dead = false;
         self.resetting = (kind == "soft").then_some(self.hca.now);
         if self.resetting.is_none() {
             self.config.reset();
         }
-        self.hca.bus.master = false;
+        (self.hca.bus.master, self.hca.bus.msix_enabled) = (false, false);
     }
 
     pub fn set_time(&mut self, now: Duration) {
@@ -98,7 +109,7 @@ impl Device {
         if self.resetting.is_some_and(|start| self.hca.now >= start + self.hca.figures.timing.reset_starts) {
             into.fill(0xff);
         } else {
-            self.config.read(offset, into);
+            self.config.read(offset, into, self.hca.bus.intx);
         }
     }
 
@@ -110,6 +121,11 @@ impl Device {
             self.reset("function");
         }
         self.hca.bus.master = self.config.is_bus_master();
+        self.hca.bus.msix_enabled = self.config.enables_msix();
+    }
+
+    pub fn asserts_intx(&self) -> bool {
+        self.hca.bus.intx && !self.config.disables_intx() && !self.hca.bus.uses_msix()
     }
 
     pub fn bar_read(&mut self, bar: u8, offset: u64, into: &mut [u8]) {
@@ -165,8 +181,37 @@ impl Device {
             Fault::InterruptsLost(lost) => self.hca.bus.interrupts_lost = lost,
             Fault::SemaphoreHeld(held) => self.locks.stranger_holds_semaphore = held,
             Fault::BusDead(gone) => (self.gone, self.dead) = (gone, self.dead || gone),
+            Fault::SlowWaking(milliseconds) => {
+                self.locks.waking_takes = Duration::from_millis(milliseconds.into())
+            }
+            Fault::SlowSensing(milliseconds) => {
+                self.hca.sensing_takes = Some(Duration::from_millis(milliseconds.into()))
+            }
+            Fault::SensingFails => self.hca.sensing_takes = None,
+            Fault::Overheat | Fault::BadCable(_) | Fault::UnsupportedCable | Fault::Request(_) => {
+                if self.is_ready_for(fault) { self.hca.announce(fault) } else { self.waiting.push(fault) }
+            }
             _ => self.host.inject(fault),
         }
+    }
+
+    fn is_ready_for(&self, fault: Fault) -> bool {
+        let is_active = |port: &Port| port.state == State::Active;
+        let ports = &self.hca.node.ports;
+        !self.dead
+            && self.hca.bus.master
+            && match fault {
+                Fault::Fatal => self.hca.stage == Stage::Open,
+                Fault::Flap(number) => ports.get(usize::from(number).wrapping_sub(1)).is_some_and(is_active),
+                Fault::RestartManager => ports.iter().any(is_active),
+                _ => self.hca.can_announce(fault),
+            }
+    }
+
+    /// Takes a fault that has waited and can now strike.
+    pub fn take_ready_fault(&mut self) -> Option<Fault> {
+        let place = self.waiting.iter().position(|&fault| self.is_ready_for(fault))?;
+        Some(self.waiting.remove(place))
     }
 
     /// Whether the transport can run. Without bus mastering it stands still, as when a process is killed.

@@ -1,5 +1,7 @@
 //! The registers of BAR0.
 
+use std::time::Duration;
+
 use super::Device;
 use crate::figures::register::*;
 use crate::layout::command::hcr;
@@ -14,10 +16,14 @@ pub(super) struct Locks {
     owned: bool,
     pub driver_holds_semaphore: bool,
     pub stranger_holds_semaphore: bool,
+    /// How long the semaphore reads all ones after a reset.
+    pub waking_takes: Duration,
+    pub last_reset: Duration,
 }
 
 impl Locks {
-    pub fn reset(&mut self) {
+    pub fn reset(&mut self, now: Duration) {
+        self.last_reset = now;
         (self.owned, self.driver_holds_semaphore) = (false, false);
     }
 }
@@ -41,6 +47,7 @@ impl Device {
         let value: u32 = match offset {
             HCR..HCR_END => self.commands.read((offset - HCR) as usize),
             OWNER => std::mem::replace(&mut self.locks.owned, true).into(),
+            SEMAPHORE if self.hca.now < self.locks.last_reset + self.locks.waking_takes => u32::MAX,
             SEMAPHORE if self.locks.stranger_holds_semaphore => 1,
             SEMAPHORE => std::mem::replace(&mut self.locks.driver_holds_semaphore, true).into(),
             HARDWARE_ID => self.hca.figures.identity.hardware_id,
@@ -68,8 +75,10 @@ impl Device {
                 );
                 self.reset("soft");
             }
-            // It acknowledges a legacy interrupt, which the model never raises.
-            _ if offset & !4 == CLEAR_INTERRUPT => {}
+            _ if offset & !4 == CLEAR_INTERRUPT => {
+                let bits = u64::from(value) << if offset == CLEAR_INTERRUPT { 32 } else { 0 };
+                self.hca.bus.intx &= bits >> INTA_PIN & 1 == 0;
+            }
             _ => return Err(unknown()),
         }
         Ok(())

@@ -16,7 +16,7 @@ fn has_version_2(hca: &Hca) -> bool {
 
 /// The first such command makes a port Ethernet, if it can be either.
 fn port(hca: &mut Hca, number: u32) -> Checked<&mut Ethernet> {
-    let index = port_index(number)?;
+    let index = port_index(hca, number)?;
     require!(hca.options.port_kind(index) != PortKind::InfiniBand, PORT_TYPE, "the port is InfiniBand only");
     let port = &mut hca.node.ports[index];
     require!(port.ethernet.is_some() || !port.is_enabled(), PORT_TYPE, "CLOSE_PORT must come first");
@@ -65,7 +65,8 @@ pub(super) fn filter_multicast(hca: &mut Hca, op_modifier: u8, number: u32, in_p
 pub(super) fn statistics(hca: &mut Hca, in_modifier: u32) -> Checked<Vec<u8>> {
     const RESET: u32 = 1 << 8;
     const PAUSES: u32 = 1 << 12;
-    let port = &mut hca.node.ports[port_index(in_modifier & !(RESET | PAUSES))?];
+    let index = port_index(hca, in_modifier & !(RESET | PAUSES))?;
+    let port = &mut hca.node.ports[index];
     let mut reply = vec![0; stats::SIZE];
     if in_modifier & PAUSES != 0 {
         return Ok(reply);

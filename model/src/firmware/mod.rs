@@ -175,6 +175,8 @@ impl Call {
                 let kept = mad_demux::LAYOUT.fields().into_iter().map(|(_, field)| field).collect::<Vec<_>>();
                 rules::unmodelled(input, &kept)?.into()
             }
+            Op::GetOpReq if op_modifier == 1 => hca.acknowledge_request(number)?.into(),
+            Op::GetOpReq => hca.fetch_request()?.into(),
             Op::ConfSpecialQp => qps.configure_special(hca, number)?.into(),
 
             Op::Sw2HwMpt => hca.create_region(number, input)?.into(),

@@ -15,7 +15,7 @@ const FORTY_GIGABIT: u64 = 0x40;
 /// QUERY_PORT.
 pub(super) fn query(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
     use query_port::*;
-    let port = &hca.node.ports[port_index(number)?];
+    let port = &hca.node.ports[port_index(hca, number)?];
     let (guid, kind) = (port.guids[0], hca.options.port_kind(number as usize - 1));
     let values = [
         (LINK_UP, (port.state != State::Down).into()),
@@ -37,21 +37,24 @@ pub(super) fn query(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
     Ok(reply(hca, &LAYOUT, &values))
 }
 
-/// SENSE_PORT: 0 for no cable, 1 for InfiniBand, 2 for Ethernet.
-pub(super) fn sense(hca: &Hca, number: u32) -> Checked<u64> {
-    port_index(number)
-        .map(|_| if hca.options.unplugged { 0 } else { 1 + u64::from(hca.options.ethernet_link) })
+/// SENSE_PORT: 0 for nothing, 1 for InfiniBand, 2 for Ethernet.
+pub(super) fn sense(hca: &mut Hca, number: u32) -> Checked<u64> {
+    let index = port_index(hca, number)?;
+    let delay = hca.sensing_takes.ok_or(Failure::Code(status::INTERNAL_ERROR))?;
+    let since = *hca.node.ports[index].sensing_since.get_or_insert(hca.now);
+    let is_silent = hca.options.unplugged || hca.now < since + delay;
+    Ok(if is_silent { 0 } else { 1 + u64::from(hca.options.ethernet_link) })
 }
 
 /// MOD_STAT_CFG's query of a port's GUID.
 pub(super) fn guid(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
-    let guid = hca.node.ports[port_index(number)?].guids[0];
+    let guid = hca.node.ports[port_index(hca, number)?].guids[0];
     Ok(reply(hca, &stat_cfg::LAYOUT, &[(stat_cfg::GUID_HIGH, guid >> 32), (stat_cfg::GUID_LOW, guid)]))
 }
 
 /// SET_PORT with op modifier 0, which makes a port InfiniBand if it can be either.
 pub(super) fn set(hca: &mut Hca, number: u32, mailbox: &[u8]) -> Checked<()> {
-    let index = port_index(number)?;
+    let index = port_index(hca, number)?;
     require!(hca.options.port_kind(index) != PortKind::Ethernet, PORT_TYPE, "the port is Ethernet only");
     only_named_bits(&set_port::LAYOUT, mailbox)?;
     unmodelled(mailbox, &[set_port::SET_PKEY_TABLE_SIZE])?;
@@ -86,7 +89,8 @@ pub(super) fn set(hca: &mut Hca, number: u32, mailbox: &[u8]) -> Checked<()> {
 
 /// INIT_PORT and CLOSE_PORT. Linux repeats both.
 pub(super) fn enable(hca: &mut Hca, number: u32, enabled: bool) -> Checked<()> {
-    let port = &mut hca.node.ports[port_index(number)?];
+    let index = port_index(hca, number)?;
+    let port = &mut hca.node.ports[index];
     if port.is_enabled() != enabled {
         port.restart(enabled, hca.now);
     }
@@ -98,7 +102,11 @@ pub(super) fn mad(hca: &mut Hca, op_modifier: u8, in_modifier: u32, mailbox: &[u
     const IGNORE_MKEY: u8 = 1;
     let mut request = [0; smp::SIZE];
     request.copy_from_slice(&mailbox[..smp::SIZE]);
-    let response =
-        hca.node.answer(port_index(in_modifier & 0xffff)?, &request, op_modifier & IGNORE_MKEY == 0, hca.now);
+    let response = hca.node.answer(
+        port_index(hca, in_modifier & 0xffff)?,
+        &request,
+        op_modifier & IGNORE_MKEY == 0,
+        hca.now,
+    );
     response.map(Vec::from).ok_or(Failure::Code(status::BAD_PACKET))
 }

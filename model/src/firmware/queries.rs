@@ -35,7 +35,7 @@ pub(super) fn firmware(hca: &mut Hca) -> Vec<u8> {
 }
 
 pub(super) fn adapter(hca: &mut Hca) -> Vec<u8> {
-    let mut mailbox = reply(hca, &query_adapter::LAYOUT, &[(query_adapter::INTA_PIN, 63)]);
+    let mut mailbox = reply(hca, &query_adapter::LAYOUT, &[(query_adapter::INTA_PIN, register::INTA_PIN)]);
     let mut id = hca.figures.identity.board_id.as_bytes().to_vec();
     id.resize(16, 0);
     id.chunks_exact_mut(4).for_each(<[u8]>::reverse);
@@ -84,7 +84,8 @@ pub(super) fn counter(hca: &mut Hca, in_modifier: u32) -> Checked<Vec<u8>> {
 
 /// DIAG_RPRT, for one port, or for both if the number is 0.
 pub(super) fn diagnostics(hca: &mut Hca, port: u32) -> Checked<Vec<u8>> {
-    let ports = if port == 0 { &hca.diagnostics[..] } else { &hca.diagnostics[port_index(port)?..][..1] };
+    let ports =
+        if port == 0 { &hca.diagnostics[..] } else { &hca.diagnostics[port_index(hca, port)?..][..1] };
     let total = |field: Field| ports.iter().map(|counters| field.get(counters)).sum();
     let values: Vec<_> =
         diagnostics::LAYOUT.fields().into_iter().map(|(_, field)| (field, total(field))).collect();
@@ -92,7 +93,11 @@ pub(super) fn diagnostics(hca: &mut Hca, port: u32) -> Checked<Vec<u8>> {
 }
 
 /// The index of the port that a command names.
-pub(super) fn port_index(number: u32) -> Checked<usize> {
-    require!((1..=2).contains(&number), OBJECT_NUMBER, "the ports are 1 and 2, not {number}");
+pub(super) fn port_index(hca: &Hca, number: u32) -> Checked<usize> {
+    require!(
+        (1..=hca.node.port_count as u32).contains(&number),
+        OBJECT_NUMBER,
+        "the card has no port {number}"
+    );
     Ok(number as usize - 1)
 }

@@ -22,6 +22,8 @@ pub(crate) struct Eq {
     /// Its state and indices are kept up to date.
     context: [u8; eqc::SIZE],
     ring: Ring,
+    /// Its doorbell has armed it at least once.
+    was_rung: bool,
     /// The CQs that report to it.
     pub users: u32,
 }
@@ -64,7 +66,7 @@ impl Hca {
         self.fill_ring(ring, 0, 0xee)?;
         let mut context = [0; eqc::SIZE];
         context.copy_from_slice(mailbox);
-        self.objects.eqs.insert(eqn, Eq { context, ring, users: 0 });
+        self.objects.eqs.insert(eqn, Eq { context, ring, was_rung: false, users: 0 });
         Ok(())
     }
 
@@ -118,6 +120,7 @@ impl Hca {
             "{consumer:#x} is ahead of the producer, {producer:#x}"
         );
         eqc::CONSUMER_INDEX.set(&mut eq.context, consumer);
+        eq.was_rung |= doorbell & ARM != 0;
         if doorbell & ARM != 0 && eqc::STATE.get32(&eq.context) == FIRED {
             eqc::STATE.set(&mut eq.context, ARMED);
             if let Some(vector) = eq.fire() {
@@ -167,7 +170,9 @@ impl Hca {
         let room = eq.pending() < ring.slots() || eqc::IGNORE_OVERRUN.is_set(&eq.context);
         require!(room, EQ_OVERRUN, "its doorbell has released none of the last {} events", ring.slots());
         eqc::PRODUCER_INDEX.set(&mut eq.context, index + 1);
-        let vector = eq.fire();
+        // Linux creates its EQs armed, and still rings each before it expects the vector.
+        let vector =
+            eq.fire().filter(|_| eq.was_rung || !self.options.doorbell_arming || !self.bus.uses_msix());
         self.corrupt(Output::Eqe, &mut entry);
         eqe::OWNER.set(&mut entry, ring.lap(index));
         self.publish(ring, index, self.objects.profile.eqe.content, &entry)?;

@@ -8,6 +8,7 @@ mod eq;
 mod icm;
 mod keys;
 mod multicast;
+mod notices;
 mod pages;
 mod profile;
 mod srq;
@@ -57,6 +58,7 @@ pub(crate) struct Objects {
     groups: BTreeMap<u32, Vec<u8>>,
     /// Who gets the frames that no entry names, by WRITE_MCG's in modifier.
     default_groups: BTreeMap<u32, Vec<u8>>,
+    pub requests: notices::Requests,
     /// The SRQ that was made or used last: the most misleading junk for a CQE.
     recent_srqn: u32,
     /// The first of the special QPs, once software has taken them.
@@ -86,6 +88,8 @@ pub(crate) struct Hca {
     pub outbox: VecDeque<Packet>,
     /// By [`Output`], the countdowns to what will be corrupted.
     pub until_corruption: [u32; 3],
+    /// How long SENSE_PORT finds nothing, or none if it fails.
+    pub sensing_takes: Option<Duration>,
     /// Tells an object from an earlier one with the same number.
     serial: u32,
     /// The card's place on the fabric.
@@ -109,6 +113,7 @@ impl Hca {
             settings: [0; config_dev::SIZE],
             outbox: VecDeque::new(),
             until_corruption: [0; 3],
+            sensing_takes: Some(Duration::ZERO),
             serial: 0,
             index,
             figures,

@@ -53,7 +53,8 @@ impl Hca {
     /// WRITE_MCG with op modifier 1.
     pub fn write_default_group(&mut self, in_modifier: u32, mailbox: &[u8]) -> Checked<()> {
         let entry = &mailbox[..self.group_size(0)?];
-        require!(matches!(in_modifier & !2, 0x1_0000 | 0x2_0000), OBJECT_NUMBER, "it names no port");
+        let is_port = (1..=self.node.port_count as u32).contains(&(in_modifier >> 16));
+        require!(is_port && in_modifier & 0xffff & !2 == 0, OBJECT_NUMBER, "it names no port");
         self.objects.default_groups.insert(in_modifier, entry.to_vec());
         Ok(())
     }

@@ -260,6 +260,20 @@ layout! {
 }
 
 layout! {
+    /// The reply to GET_OP_REQ. From 0x20 on it is an entry of the multicast table.
+    op_request, 0x100 {
+        MODIFIER = 0x08[31:0];
+        TOKEN = 0x14[31:16];
+        TYPE = 0x18[11:0];
+        PROTOCOL = 0x24[31:30];
+        REMOVE = 0x24[24:24];
+        MEMBER_COUNT = 0x24[23:0];
+        GID = 0x30[127:0];
+        FIRST_MEMBER = 0x40[31:0] Number;
+    }
+}
+
+layout! {
     /// The mailbox of CONFIG_DEV.
     config_dev, 0x84 {
         UPDATE = 0x00[31:0];

@@ -159,6 +159,7 @@ commands! {
     SetNode "SET_NODE" 0x5a, Open..=Open, [0] takes set_node;
     MadIfc "MAD_IFC" 0x24, Open..=Open, [0 1 2 3 4 5 6 7] takes mad::mad_ifc, gives mad::smp;
     MadDemux "MAD_DEMUX" 0x203, Open..=Open, [0 1 2] takes mad_demux if 0, gives mad_demux if 2;
+    GetOpReq "GET_OP_REQ" 0x59, Open..=Open, [0 1], gives op_request if 0;
     ConfSpecialQp "CONF_SPECIAL_QP" 0x23, Open..=Open, [0];
     QueryIfStat "QUERY_IF_STAT" 0x54, Open..=Open, [0], gives if_stat;
     DiagRprt "DIAG_RPRT" 0x30, Open..=Open, [2], gives diagnostics;

@@ -81,8 +81,8 @@ layout! {
         KEY = 0x08[31:0] Number;
         REMOTE_ACCESS = 0x0c[28:28];
         FAST_REGISTER = 0x0c[27:27];
-        REMOTE_INVALIDATE = 0x0c[25:25];
-        INVALIDATE = 0x0c[24:24];
+        INVALIDATE = 0x0c[25:25];
+        REMOTE_INVALIDATE = 0x0c[24:24];
         PD = 0x0c[23:0] Number;
         START = 0x10[63:0] Address;
         LENGTH = 0x18[63:0];

@@ -106,6 +106,21 @@ layout! {
     }
 }
 
+layout! {
+    /// The fatal warning that the card is too hot, in degrees Celsius.
+    heat_event, 0x20 {
+        TEMPERATURE = 0x04[31:16];
+        THRESHOLD = 0x04[15:0];
+    }
+}
+
+layout! {
+    /// The recoverable error of a bad cable.
+    cable_event, 0x20 {
+        PORT = 0x04[7:0];
+    }
+}
+
 /// The types of event, which are also their bits in MAP_EQ's mask.
 pub mod event {
     #![expect(missing_docs, reason = "the names are the meanings")]
@@ -121,5 +136,8 @@ pub mod event {
     pub const QP_ACCESS_ERROR: u8 = 0x11;
     pub const LAST_WQE: u8 = 0x13;
     pub const SRQ_LIMIT: u8 = 0x14;
+    pub const OP_REQUIRED: u8 = 0x1a;
+    pub const FATAL_WARNING: u8 = 0x1b;
     pub const MANAGEMENT_CHANGE: u8 = 0x1d;
+    pub const RECOVERABLE_ERROR: u8 = 0x3e;
 }

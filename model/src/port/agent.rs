@@ -72,7 +72,7 @@ impl Node {
         } else if subnet {
             self.subnet_attribute(query, &mut data[..64], now)
         } else if class == PERFORMANCE {
-            performance::attribute(&mut self.ports, query, data)
+            performance::attribute(&mut self.ports[..self.port_count], query, data)
         } else {
             Err(Refusal::Attribute)
         };
@@ -113,7 +113,7 @@ impl Node {
             NODE_INFO if !query.set => self.node_info(query.port, data),
             PORT_INFO => {
                 let index = (block & 0xff).checked_sub(1).unwrap_or(query.port);
-                let port = self.ports.get_mut(index).ok_or(Refusal::Value)?;
+                let port = self.ports[..self.port_count].get_mut(index).ok_or(Refusal::Value)?;
                 let accepted = !query.set || port.set_port_info(data, now).is_some();
                 data.copy_from_slice(&port.port_info());
                 port_info::LOCAL_PORT.set(data, query.port as u64 + 1);
@@ -168,7 +168,7 @@ impl Node {
             (node_info::BASE_VERSION, 1),
             (node_info::CLASS_VERSION, 1),
             (node_info::NODE_TYPE, CHANNEL_ADAPTER),
-            (node_info::PORTS, self.ports.len() as u64),
+            (node_info::PORTS, self.port_count as u64),
             (node_info::SYSTEM_GUID, self.guid + 3),
             (node_info::NODE_GUID, self.guid),
             (node_info::PORT_GUID, self.ports[port].guids[0]),

@@ -1,4 +1,4 @@
-//! The two ports: link state, addresses and partitions.
+//! The ports: link state, addresses and partitions.
 
 pub(crate) mod agent;
 mod ethernet;
@@ -76,6 +76,8 @@ pub(crate) struct Port {
     pub discards: u64,
     /// When training or the built-in manager's sweep ends.
     pub due: Option<Duration>,
+    /// When SENSE_PORT first asked about it.
+    pub sensing_since: Option<Duration>,
     downed: u64,
     sl_to_vl: [u8; 8],
     arbitration: [[u8; 64]; 2],
@@ -103,6 +105,7 @@ impl Port {
             received: Traffic::default(),
             discards: 0,
             due: None,
+            sensing_since: None,
             downed: 0,
             sl_to_vl: [0; 8],
             arbitration: [[0; 64]; 2],
@@ -212,7 +215,9 @@ impl Port {
 pub(crate) struct Node {
     pub guid: u64,
     pub description: [u8; 64],
+    /// On a card with one port, the second is never enabled.
     pub ports: [Port; 2],
+    pub port_count: usize,
     device_id: u16,
     revision: u8,
 }
@@ -234,6 +239,13 @@ impl Node {
         let text = format!("{} (model)", figures.identity.name);
         description[..text.len()].copy_from_slice(text.as_bytes());
         let (device_id, revision) = (figures.identity.device_id, figures.identity.revision);
-        Node { guid, description, ports: [port(1), port(2)], device_id, revision }
+        Node {
+            guid,
+            description,
+            ports: [port(1), port(2)],
+            port_count: options.port_count(),
+            device_id,
+            revision,
+        }
     }
 }
