@@ -8,7 +8,7 @@ mod answer;
 mod class;
 mod special_qp;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -19,7 +19,7 @@ use class::Inbox;
 pub use class::{Mad, ManagementClass};
 use special_qp::{Kind, SpecialQp};
 
-use crate::cmd::opcode::{CONF_SPECIAL_QP, MAD_DEMUX};
+use crate::cmd::opcode::CONF_SPECIAL_QP;
 use crate::cmd::{Command, Health};
 use crate::cq::{Completion, CompletionQueue, CqConfig, Notify};
 use crate::error::{Error, Result};
@@ -34,15 +34,7 @@ const NAP: Duration = Duration::from_millis(50);
 
 /// Takes QP0 and QP1 of every port from the firmware.
 pub(crate) fn take_special_qps(hca: &Hca) -> Result<()> {
-    const SUBNET_CLASS: u32 = 1;
-    const QUERY_RESTRICTIONS: u8 = 2;
     let firmware = &hca.firmware;
-    if hca.caps.mad_demux {
-        // The packets that the firmware insists on handling itself are confirmed back to it.
-        let restrictions: [u8; 256] =
-            firmware.query(Command::new(MAD_DEMUX, SUBNET_CLASS).variant(QUERY_RESTRICTIONS))?;
-        firmware.send(Command::new(MAD_DEMUX, SUBNET_CLASS), &restrictions)?;
-    }
     firmware.run(Command::new(CONF_SPECIAL_QP, hca.icm.layout.special_qps))?;
     firmware.on_shutdown(Stage::Ports, Command::new(CONF_SPECIAL_QP, 0));
     Ok(())
@@ -51,7 +43,7 @@ pub(crate) fn take_special_qps(hca: &Hca) -> Result<()> {
 struct State {
     qps: Vec<SpecialQp>,
     /// By port and class.
-    inboxes: HashMap<(u8, u8), Inbox>,
+    inboxes: BTreeMap<(u8, u8), Inbox>,
 }
 
 impl State {
@@ -94,7 +86,7 @@ impl Agent {
             kinds.map(|(port, kind)| SpecialQp::new(&pd, &cq, port, kind)).collect::<Result<Vec<_>>>()?;
 
         let stopping = Arc::new(AtomicBool::new(false));
-        let state = Arc::new(Mutex::new(State { qps, inboxes: HashMap::new() }));
+        let state = Arc::new(Mutex::new(State { qps, inboxes: BTreeMap::new() }));
         let (stop, shared, health) = (stopping.clone(), state.clone(), hca.firmware.health.clone());
         let work = move || {
             while !stop.load(SeqCst) && !health.is_stopped() {

@@ -236,6 +236,11 @@ impl Capabilities {
         self.features.contains(Features::COUNTERS) && self.counters > self.ports.into()
     }
 
+    /// Whether the multicast table also says where Ethernet frames go.
+    pub(crate) fn steers_frames(&self) -> bool {
+        self.features.contains(Features::UNICAST_STEERING | Features::MULTICAST_STEERING)
+    }
+
     /// The firmware must be running.
     pub(crate) fn query(channel: &Channel) -> Result<Self> {
         Self::decode(&channel.query(Command::new(QUERY_DEV_CAP, 0))?)

@@ -75,6 +75,11 @@ impl Firmware {
         Ok(firmware)
     }
 
+    /// For a thread that ends before shutdown begins.
+    pub(crate) fn channel(&self) -> Arc<Channel> {
+        self.channel.clone()
+    }
+
     pub(crate) fn config(&self) -> Config<'_> {
         Config { platform: &*self.platform, tracer: &self.tracer }
     }

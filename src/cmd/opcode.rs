@@ -37,6 +37,7 @@ opcodes! {
     0x007 INIT_HCA,
     0x008 CLOSE_HCA,
     0x031 NOP,
+    0x059 GET_OP_REQ,
     // Ports.
     0x043 QUERY_PORT,
     0x04d SENSE_PORT,

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::console::Reached;
 use super::init_hca::InitHca;
-use super::{CqeSize, Device, Identity, OpenOptions, ports};
-use crate::cmd::opcode::{CLOSE_HCA, INIT_HCA, MAP_FA, MOD_STAT_CFG, RUN_FW, UNMAP_FA};
+use super::{CqeSize, Device, Identity, OpenOptions, ports, requests};
+use crate::cmd::opcode::{CLOSE_HCA, INIT_HCA, MAD_DEMUX, MAP_FA, MOD_STAT_CFG, RUN_FW, UNMAP_FA};
 use crate::cmd::{
     Capabilities, Command, Features, Firmware, FirmwareInfo, FirmwareVersion, Inspector, query_board_id,
 };
@@ -23,6 +23,9 @@ use crate::port::NodeInfo;
 use crate::stage::Stage;
 use crate::sync::lock;
 use crate::trace::Event;
+
+/// ConnectX and ConnectX-2 have the ids from here up. They can sense a cable, whether or not they say so.
+const FIRST_OLD_DEVICE_ID: u16 = 0x6340;
 
 pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions, last: Stage) -> Result<Reached> {
     let start = platform.now();
@@ -56,7 +59,10 @@ pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions, last: 
     may_stop!();
 
     let (mut caps, layout, cqe_size) = stages.run(Stage::QueryCapabilities, || {
-        let caps = Capabilities::query(&firmware)?;
+        let mut caps = Capabilities::query(&firmware)?;
+        if device_id(&firmware)? >= FIRST_OLD_DEVICE_ID {
+            caps.features |= Features::PORT_SENSING;
+        }
         let (layout, cqe_size) = (Layout::plan(&options.profile, &caps)?, choose_cqe_size(options, &caps)?);
         lock(&firmware.roster).tables = layout.describe();
         Ok((caps, layout, cqe_size))
@@ -70,6 +76,9 @@ pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions, last: 
         firmware.send(Command::new(INIT_HCA, 0), &InitHca::new(&icm.layout, &caps, cqe_size))?;
         firmware.on_shutdown(Stage::InitHca, Command::new(CLOSE_HCA, 0));
         caps.correct_after_init(&firmware)?;
+        if caps.mad_demux {
+            confirm_mad_demux(&firmware)?;
+        }
         Uars::new(&*platform, &caps, options.blueflame)
     })?;
     may_stop!();
@@ -81,6 +90,7 @@ pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions, last: 
     may_stop!();
 
     let hca = Arc::new(Hca::new(firmware, icm, caps, uars, events, cqe_size as usize));
+    requests::serve(&hca);
     let (agent, identity) =
         stages.run(Stage::Ports, || Ok((ports::start(&hca, options)?, identify(&hca.firmware, version)?)))?;
     Ok(Reached::End(Device { agent, hca, identity, stages: stages.times }))
@@ -121,6 +131,18 @@ fn set_page_size(firmware: &Firmware) -> Result<()> {
     Ok(())
 }
 
+/// Asks which subnet management packets the firmware insists on handling itself, and leaves those to it.
+fn confirm_mad_demux(firmware: &Firmware) -> Result<()> {
+    const SUBNET_CLASS: u32 = 1;
+    const QUERY_RESTRICTIONS: u8 = 2;
+    let command = Command::new(MAD_DEMUX, SUBNET_CLASS);
+    firmware.send(command, &firmware.query::<[u8; 256]>(command.variant(QUERY_RESTRICTIONS))?)
+}
+
+fn device_id(firmware: &Firmware) -> Result<u16> {
+    firmware.config().read(DEVICE_ID).map(u16::from_le_bytes)
+}
+
 fn choose_cqe_size(options: &OpenOptions, caps: &Capabilities) -> Result<CqeSize> {
     match (options.cqe_size, caps.features.contains(Features::CQE_64)) {
         (Some(CqeSize::Bytes64), false) => {
@@ -136,7 +158,7 @@ fn identify(firmware: &Firmware, version: FirmwareVersion) -> Result<Identity> {
     let node = NodeInfo::query(firmware)?;
     Ok(Identity {
         vendor_oui: node.vendor.get() & MASK_24,
-        device_id: u16::from_le_bytes(firmware.config().read(DEVICE_ID)?),
+        device_id: device_id(firmware)?,
         hardware_version: node.revision.get(),
         firmware: version,
         board_id: query_board_id(firmware)?,

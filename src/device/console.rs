@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Device;
-use crate::cmd::opcode::Opcode;
+use crate::cmd::opcode::{CLOSE_HCA, HW2SW_EQ, Opcode};
 use crate::cmd::{Command, Firmware};
 use crate::dma::PAGE;
 use crate::error::{Result, check_range};
@@ -89,6 +89,10 @@ impl Console {
         check_range("a mailbox's size in bytes", call.input.len().max(call.output_bytes), 0..=PAGE)?;
         // The commands that would undo bring-up may no longer fit the card's state.
         self.firmware().end_by_reset();
+        if let (Reached::End(device), CLOSE_HCA | HW2SW_EQ) = (&self.0, opcode) {
+            // Its thread would ring the doorbell of a queue that the card no longer has.
+            device.hca.events.dismiss();
+        }
         let command = Command::new(opcode, call.in_modifier).variant(variant).param(call.in_param);
         let mut output = vec![0; call.output_bytes];
         let out_param = self.firmware().execute(command, &call.input, &mut output)?;

@@ -90,7 +90,7 @@ impl InitHca {
             log_multicast_entry_bytes: layout.multicast.entry_bytes.ilog2() as u8,
             // Half of the table is hash buckets, and half is their chains.
             log_multicast_hash_entries: log(layout.multicast) - 1,
-            steering: when(has(Features::UNICAST_STEERING | Features::MULTICAST_STEERING), UNICAST_STEERING),
+            steering: when(caps.steers_frames(), UNICAST_STEERING),
             log_multicast_entries: log(layout.multicast),
             dmpt: layout.dmpt.base.into(),
             memory_windows: when(has(Features::MEMORY_WINDOWS) || caps.type_2_windows, ENABLE_WINDOWS),

@@ -5,6 +5,7 @@ mod console;
 mod init_hca;
 mod options;
 mod ports;
+mod requests;
 mod reset;
 
 use std::os::fd::BorrowedFd;
@@ -155,7 +156,10 @@ impl Device {
         XrcDomain::new(&self.hca, self.completion_queue(1)?.handle())
     }
 
-    /// Takes the oldest event, if there is one. Up to 4096 wait.
+    /// Takes the oldest event, if there is one.
+    ///
+    /// There is room for every queue of the [`Profile`](crate::Profile) to report at once: from 4096 to 131072
+    /// events, and 8192 by default. [`Event::Lost`] stands for those that found none.
     pub fn next_event(&self) -> Option<Event> {
         self.hca.events.next()
     }

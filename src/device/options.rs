@@ -90,7 +90,7 @@ impl OpenOptions {
     }
 
     /// Sets what a port speaks. One that could do either otherwise goes by its cable, or by the firmware's
-    /// preference. It has no effect on a port that the card lacks.
+    /// preference if 3 s of sensing find none. It has no effect on a port that the card lacks.
     #[must_use]
     pub fn link_layer(mut self, port: u8, layer: LinkLayer) -> Self {
         self.link_layers.insert(port, layer);

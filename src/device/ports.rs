@@ -11,9 +11,10 @@ use crate::hca::Hca;
 use crate::port::{LinkLayer, Port};
 
 fn choose(hca: &Arc<Hca>, wishes: &BTreeMap<u8, LinkLayer>) -> Result<Vec<(Port, LinkLayer)>> {
+    let start = hca.firmware.platform.now();
     let one = |number| {
         let port = Port::new(hca, number)?;
-        port.choose_link_layer(wishes.get(&number).copied()).map(|layer| (port, layer))
+        port.choose_link_layer(wishes.get(&number).copied(), start).map(|layer| (port, layer))
     };
     let ports = (1..=hca.caps.ports).map(one).collect::<Result<Vec<_>>>()?;
     if ports.iter().any(|(_, layer)| *layer != ports[0].1)

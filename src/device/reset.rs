@@ -1,5 +1,6 @@
 //! Returning the card to the state in which firmware waits for its first command.
 
+use std::cell::Cell;
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -80,6 +81,8 @@ fn await_config_space(config: Config<'_>) -> Result<()> {
 
 /// Linux's `mlx4_reset`. The reset also clears configuration space.
 fn soft_reset(config: Config<'_>) -> Result<()> {
+    // vfio-pci has just reset the function. Until that is over there is nothing to save.
+    await_config_space(config)?;
     config.command(MEMORY_SPACE, BUS_MASTER)?;
     let mut saved: Vec<(usize, Vec<u8>)> = Vec::new();
     if let Some(express) = config.express()? {
@@ -95,12 +98,14 @@ fn soft_reset(config: Config<'_>) -> Result<()> {
 
     let bar0 = config.platform.map_bar(0)?;
     let hint = "a firmware update may be running; otherwise try the function reset";
+    // The BAR may read all ones for longer still.
+    let is_silent = Cell::new(false);
     wait(config, "the card's flash semaphore", hint, SEMAPHORE_TIMEOUT, || {
-        match bar0.read_to_acquire(FLASH_SEMAPHORE) {
-            Bar::ALL_ONES => Err(Error::NotResponding),
-            held => Ok(held == 0),
-        }
-    })?;
+        let held = bar0.read_to_acquire(FLASH_SEMAPHORE);
+        is_silent.set(held == Bar::ALL_ONES);
+        Ok(held == 0)
+    })
+    .map_err(|timeout| if is_silent.get() { Error::NotResponding } else { timeout })?;
     config.tracer.report(Event::Reset { kind: Reset::Soft.name() });
     bar0.write32(RESET, 1);
     config.platform.sleep(HANDS_OFF);

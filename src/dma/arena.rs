@@ -20,6 +20,14 @@ const LARGEST_BLOCK: usize = HUGE_PAGE / 4;
 const MAPPING_UNIT: usize = 64 << 10;
 /// Bus addresses are kept below 2^57, the most that an IOMMU translates.
 const IOVA_ORDER: u32 = 57;
+/// Below this lie a PC's PCI hole, and on other hosts windows whose bus addresses sysfs does not show.
+const FOUR_GIB: u64 = 1 << 32;
+
+/// The lowest address above 4 GiB, if the IOMMU has any. Hosts have their memory there, and their bridges' 64-bit
+/// windows after it. So this also keeps clear of windows that the platform could not learn of.
+fn choose_iova(iovas: &mut Buddy, order: u32) -> Option<u64> {
+    iovas.allocate_lowest(order, FOUR_GIB).or_else(|| iovas.allocate_lowest(order, 0))
+}
 
 /// The bus address space of one card.
 struct Space {
@@ -27,6 +35,8 @@ struct Space {
     iovas: Mutex<Buddy>,
     /// The length of each mapping, by its bus address.
     mapped: Mutex<BTreeMap<u64, u64>>,
+    /// Their sum.
+    pinned: AtomicU64,
 }
 
 /// Host memory that the card reaches at `iova`, until this is dropped.
@@ -47,9 +57,10 @@ impl Mapping {
         let order = Buddy::order(len as u64);
         let exhausted =
             Error::Exhausted { what: "bus addresses", fix: "drop large regions, or use smaller ones" };
-        let iova = lock(&space.iovas).allocate(order).ok_or(exhausted)?;
+        let iova = choose_iova(&mut lock(&space.iovas), order).ok_or(exhausted)?;
         space.platform.map_dma(iova, &memory).inspect_err(|_| lock(&space.iovas).free(iova, order))?;
         lock(&space.mapped).insert(iova, len as u64);
+        space.pinned.fetch_add(len as u64, Relaxed);
         Ok(Arc::new(Self { space: space.clone(), memory, iova, is_mapped: true.into() }))
     }
 
@@ -63,6 +74,7 @@ impl Mapping {
                 return false;
             }
             lock(&self.space.mapped).remove(&self.iova);
+            self.space.pinned.fetch_sub(len as u64, Relaxed);
         }
         true
     }
@@ -98,7 +110,12 @@ impl Dma {
             iovas.add(start..range.end().saturating_add(1).min(1 << IOVA_ORDER));
         }
         Ok(Arc::new(Self {
-            space: Arc::new(Space { platform, iovas: Mutex::new(iovas), mapped: Mutex::default() }),
+            space: Arc::new(Space {
+                platform,
+                iovas: Mutex::new(iovas),
+                mapped: Mutex::default(),
+                pinned: 0.into(),
+            }),
             arenas: Mutex::new(Arenas { blocks: Buddy::new(ARENA_ORDER), by_iova: BTreeMap::new() }),
             in_use: AtomicU64::new(0),
         }))
@@ -152,7 +169,7 @@ impl Dma {
     }
 
     pub(crate) fn pinned_bytes(&self) -> u64 {
-        lock(&self.space.mapped).values().sum()
+        self.space.pinned.load(Relaxed)
     }
 
     pub(crate) fn mappings(&self) -> Vec<Range<u64>> {
@@ -235,5 +252,20 @@ impl Drop for DmaBuf {
                 arenas.by_iova.remove(&surplus);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bus_addresses_rise_from_4_gib_and_lie_below_only_when_they_must() {
+        const GIB: u64 = 1 << 30;
+        let mut iovas = Buddy::new(IOVA_ORDER);
+        // The last is a gap between two bridges' windows, which would be the best fit.
+        [GIB..3 * GIB, 4 * GIB..6 * GIB, 65 * GIB..66 * GIB].into_iter().for_each(|range| iovas.add(range));
+        let dealt: Vec<_> = std::iter::from_fn(|| choose_iova(&mut iovas, GIB.ilog2())).collect();
+        assert_eq!(dealt, [4, 5, 65, 1, 2].map(|gib| gib * GIB));
     }
 }

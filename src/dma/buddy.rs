@@ -35,13 +35,30 @@ impl Buddy {
         self.free.len() as u32 - 1
     }
 
+    /// From the smallest block that is large enough.
     pub(crate) fn allocate(&mut self, order: u32) -> Option<u64> {
-        let (found, start) =
-            (order..=self.max_order()).find_map(|o| Some((o, self.free[o as usize].pop_first()?)))?;
+        let block = self.first_blocks(order, 0).next()?;
+        Some(self.split(block, order))
+    }
+
+    /// From the lowest block that is large enough, and starts at `floor` or above.
+    pub(crate) fn allocate_lowest(&mut self, order: u32, floor: u64) -> Option<u64> {
+        let block = self.first_blocks(order, floor).min()?;
+        Some(self.split(block, order))
+    }
+
+    /// The address and order of one free block of each size from `order` up.
+    fn first_blocks(&self, order: u32, floor: u64) -> impl Iterator<Item = (u64, u32)> {
+        (order..=self.max_order())
+            .filter_map(move |o| Some((*self.free[o as usize].range(floor..).next()?, o)))
+    }
+
+    fn split(&mut self, (start, found): (u64, u32), order: u32) -> u64 {
+        self.free[found as usize].remove(&start);
         for spare in order..found {
             self.free[spare as usize].insert(start + (1 << spare));
         }
-        Some(start)
+        start
     }
 
     pub(crate) fn free(&mut self, mut start: u64, mut order: u32) {

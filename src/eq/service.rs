@@ -2,31 +2,30 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK};
 
-use super::dispatch::Recipients;
+use super::backlog::Readers;
+use super::dispatch::{LastWqe, Recipients};
 use super::event::event_mask;
-use super::queue::{Builder, EventQueue};
-use super::watchdog::{PATROL_MS, Watchdog};
+use super::queue::{Builder, EventQueue, SPARE_ENTRIES};
+use super::watchdog::Watchdog;
 use super::{Event, EventStream, Signal};
 use crate::cmd::opcode::{MAP_EQ, NOP};
 use crate::cmd::{Capabilities, Command, Firmware, Health};
 use crate::error::{Error, Result, check_range};
-use crate::icm::Icm;
+use crate::icm::{Icm, Layout};
+use crate::ids::Qpn;
 use crate::platform::{Bar, EventFd};
 use crate::stage::Stage;
 use crate::sync::lock;
 
 /// Queue `i` interrupts on MSI-X vector `i`. The rest, after this one, are for completions.
 const ASYNC: usize = 0;
-const ASYNC_EVENTS: u32 = 256;
-/// Each armed CQ can have one event waiting. Linux sizes for its 65536 CQs.
-const MAX_COMPLETION_EVENTS: u32 = 1 << 16;
 const UNMAP: u32 = 1 << 31;
 /// NOP's modifier for "finish as soon as possible".
 const AT_ONCE: u32 = 0x1f;
@@ -36,6 +35,8 @@ const TEST_TIMEOUT: Duration = Duration::from_secs(10);
 struct Shared {
     state: Mutex<(Recipients, Vec<EventQueue>)>,
     vectors: Vec<EventFd>,
+    /// Answers one request of the firmware.
+    answer: OnceLock<Box<dyn Fn() + Send + Sync>>,
     stopping: AtomicBool,
 }
 
@@ -92,20 +93,23 @@ impl Events {
             firmware.platform.enable_interrupts(&vectors)?;
         }
 
-        let builder = Builder { firmware, icm, caps, uars };
-        let cqs = (icm.layout.cqc.entries - caps.reserved.cqs).min(MAX_COMPLETION_EVENTS);
+        let builder = Builder { firmware, icm, caps, uars, interrupts: wanted.enabled };
+        // Each armed CQ can have one event waiting, and all may be on one vector.
+        let cqs = icm.layout.cqc.entries - caps.reserved.cqs;
+        let for_cqs = (cqs + SPARE_ENTRIES).next_power_of_two().min(Layout::MAX_EQ_ENTRIES);
+        let for_async = icm.layout.async_eq_entries;
         let queues = (0..count)
-            .map(|n| builder.create(first_eqn + n, n as u8, if n == 0 { ASYNC_EVENTS } else { cqs }));
-        let queues = queues.collect::<Result<Vec<_>>>()?;
+            .map(|n| builder.create(first_eqn + n, n as u8, if n == 0 { for_async } else { for_cqs }));
+        let mut queues = queues.collect::<Result<Vec<_>>>()?;
         let map = |flags| Command::new(MAP_EQ, first_eqn | flags).param(event_mask(caps));
         firmware.run(map(0))?;
         firmware.on_shutdown(Stage::EventQueues, map(UNMAP));
-        queues[ASYNC].arm();
+        queues.iter_mut().for_each(EventQueue::arm);
 
-        let stream = EventStream::new()?;
-        let state =
-            Mutex::new((Recipients { readers: vec![stream.feed()], ..Recipients::default() }, queues));
-        let shared = Arc::new(Shared { state, vectors, stopping: AtomicBool::new(false) });
+        let readers = Readers::new(for_async);
+        let stream = readers.stream()?;
+        let state = Mutex::new((Recipients::new(readers), queues));
+        let shared = Arc::new(Shared { state, vectors, answer: OnceLock::new(), stopping: false.into() });
         shared.test(firmware, wanted.enabled)?;
         let thread = shared
             .clone()
@@ -134,8 +138,12 @@ impl Events {
     }
 
     pub(crate) fn stream(&self) -> Result<EventStream> {
-        EventStream::new()
-            .inspect(|stream| self.shared.drained(|recipients| recipients.readers.push(stream.feed())))
+        self.shared.drained(|recipients| recipients.readers.stream())
+    }
+
+    /// Has the thread call `answer` once for each request of the firmware. It may send commands.
+    pub(crate) fn on_request(&self, answer: impl Fn() + Send + Sync + 'static) {
+        self.shared.answer.get_or_init(|| Box::new(answer));
     }
 
     /// Tells of something that the card has no event for.
@@ -151,8 +159,17 @@ impl Events {
     /// Draining first keeps an event of the number's last owner from being counted.
     pub(crate) fn subscribe(&self, cqn: u32) -> Result<Arc<Signal>> {
         let signal = Arc::new(Signal::new()?);
-        self.shared.drained(|recipients| recipients.waiters.insert(cqn, signal.clone()));
-        Ok(signal)
+        self.shared.drained(|recipients| {
+            // With no more than this, the queues for completions cannot overrun.
+            if recipients.waiters.len() >= (Layout::MAX_EQ_ENTRIES - SPARE_ENTRIES) as usize {
+                return Err(Error::Exhausted {
+                    what: "places in the event queues",
+                    fix: "at most 130944 CQs can wait for events; poll the others",
+                });
+            }
+            recipients.waiters.insert(cqn, signal.clone());
+            Ok(signal)
+        })
     }
 
     /// From now on, losing this port's link wakes those who wait on a CQ.
@@ -164,13 +181,35 @@ impl Events {
         self.shared.drained(|recipients| recipients.waiters.remove(&cqn));
     }
 
+    /// From now on, notes whether the QP's last-WQE event has come. An earlier one does not count.
+    pub(crate) fn track_last_wqe(&self, qpn: Qpn) {
+        self.shared.drained(|recipients| recipients.last_wqes.insert(qpn, LastWqe::default()));
+    }
+
+    /// Whether that event has come. If not, it will be noted but not announced.
+    pub(crate) fn claim_last_wqe(&self, qpn: Qpn) -> bool {
+        self.shared.drained(|recipients| {
+            let last_wqe = recipients.last_wqes.entry(qpn).or_default();
+            last_wqe.is_claimed = true;
+            last_wqe.has_come
+        })
+    }
+
+    pub(crate) fn forget_last_wqe(&self, qpn: Qpn) {
+        self.shared.drained(|recipients| recipients.last_wqes.remove(&qpn));
+    }
+
+    /// After this the thread touches the queues no more.
+    pub(crate) fn dismiss(&self) {
+        let _state = lock(&self.shared.state);
+        self.shared.stopping.store(true, SeqCst);
+        // Were this write to fail, the thread would still see the flag on its next patrol.
+        drop(self.shared.vectors[ASYNC].write(1));
+    }
+
     pub(crate) fn stop(&mut self) {
-        if let Some(thread) = self.thread.take() {
-            self.shared.stopping.store(true, SeqCst);
-            // Were this write to fail, the thread would still see the flag on its next patrol.
-            drop(self.shared.vectors[ASYNC].write(1));
-            drop(thread.join());
-        }
+        self.dismiss();
+        drop(self.thread.take().map(JoinHandle::join));
     }
 }
 
@@ -183,7 +222,7 @@ impl Drop for Events {
 impl Shared {
     fn drained<T>(&self, then: impl FnOnce(&mut Recipients) -> T) -> T {
         let (recipients, queues) = &mut *lock(&self.state);
-        recipients.drain(queues);
+        recipients.drain(queues, 0);
         then(recipients)
     }
 
@@ -204,7 +243,9 @@ impl Shared {
         })?;
         let hint =
             "interrupt delivery is broken; check interrupt remapping, or open the device without interrupts";
-        expect("interrupt", hint, &|| !interrupts || self.vectors[ASYNC].read().is_ok())
+        expect("interrupt", hint, &|| !interrupts || self.vectors[ASYNC].read().is_ok())?;
+        lock(&self.state).1[ASYNC].arm();
+        Ok(())
     }
 
     fn spawn(self: Arc<Self>, health: Arc<Health>, interrupts: bool) -> std::io::Result<JoinHandle<()>> {
@@ -212,19 +253,36 @@ impl Shared {
         for (vector, index) in self.vectors.iter().zip(0..) {
             epoll.ctl(ControlOperation::Add, vector.as_raw_fd(), EpollEvent::new(EventSet::IN, index))?;
         }
-        let (mut ready, mut watchdog) =
-            (vec![EpollEvent::default(); self.vectors.len()], Watchdog::default());
+        let mut ready = vec![EpollEvent::default(); self.vectors.len()];
         std::thread::Builder::new().name("mlx4-interrupts".into()).spawn(move || {
-            while !self.stopping.load(SeqCst) {
+            let mut watchdog = Watchdog::new(Instant::now());
+            loop {
                 // A signal only means an early look.
-                let count = epoll.wait(PATROL_MS.into(), &mut ready).unwrap_or(0);
-                ready[..count].iter().for_each(|event| drop(self.vectors[event.data() as usize].read()));
-                let (recipients, queues) = &mut *lock(&self.state);
-                let found = recipients.drain(queues);
-                if count > 0 {
+                let count = epoll.wait(watchdog.millis_to_patrol(Instant::now()), &mut ready).unwrap_or(0);
+                let mut fired = 0;
+                for event in &ready[..count] {
+                    drop(self.vectors[event.data() as usize].read());
+                    fired |= 1 << event.data();
+                }
+                let mut state = lock(&self.state);
+                if self.stopping.load(SeqCst) {
+                    break;
+                }
+                let (recipients, queues) = &mut *state;
+                let found = recipients.drain(queues, fired);
+                if fired != 0 {
                     watchdog.interrupted();
-                } else if let Some(event) = watchdog.patrolled(&health, found && interrupts) {
+                } else if found && interrupts {
+                    watchdog.missed_interrupt();
+                }
+                if let Some(event) = watchdog.patrol(Instant::now(), || health.check().is_err()) {
                     recipients.announce(event);
+                }
+                if let Some(answer) = self.answer.get() {
+                    let requests = std::mem::take(&mut recipients.requests);
+                    // Commands take time, and others must be able to empty the queues meanwhile.
+                    drop(state);
+                    (0..requests).for_each(|_| answer());
                 }
             }
         })

@@ -13,7 +13,7 @@ const FIRST_VLAN: usize = 2;
 #[derive(Clone)]
 pub(crate) struct Tables {
     pub(crate) gids: [Option<RoceAddress>; ENTRIES],
-    /// A QP names its VLAN by the index, so an entry stays for as long as the port runs.
+    /// A QP names its VLAN by the index, so an entry keeps its place for as long as a GID has it.
     pub(crate) vlans: [Option<u16>; ENTRIES],
 }
 

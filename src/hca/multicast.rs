@@ -4,7 +4,7 @@
 //!
 //! Its first half holds the buckets, and its second half the later entries of their chains.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use zerocopy::FromZeros;
@@ -31,24 +31,26 @@ layout! {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Protocol {
-    InfiniBand = 0,
-    Ethernet = 1,
-}
+// Two of the four protocols.
+const INFINIBAND: u8 = 0;
+const ETHERNET: u8 = 1;
+
+/// A group's GID and protocol.
+type Name = (Gid, u8);
 
 #[derive(Clone)]
 struct Group {
-    gid: Gid,
-    protocol: Protocol,
+    name: Name,
     members: Vec<Qpn>,
     /// Where it is, unless it heads its chain.
     place: Option<Arc<Number>>,
 }
 
+/// Clones are the same table.
+#[derive(Clone)]
 pub(crate) struct Multicast {
     /// What the card's table holds, by bucket.
-    chains: Mutex<HashMap<u32, Vec<Group>>>,
+    chains: Arc<Mutex<BTreeMap<u32, Vec<Group>>>>,
     buckets: u32,
     places: Arc<Numbers>,
 }
@@ -57,32 +59,32 @@ impl Multicast {
     pub(crate) fn new(table: Table) -> Self {
         let buckets = table.entries / 2;
         Self {
-            chains: Mutex::default(),
+            chains: Arc::default(),
             buckets,
             places: Numbers::new("multicast groups", buckets..table.entries),
         }
     }
 
     pub(crate) fn attach(&self, channel: &Channel, gid: Gid, qpn: Qpn) -> Result<()> {
-        self.add(channel, (gid, Protocol::InfiniBand), qpn)
+        self.add(channel, (gid, INFINIBAND), qpn)
+    }
+
+    pub(crate) fn detach(&self, channel: &Channel, gid: Gid, qpn: Qpn) -> Result<()> {
+        self.remove(channel, (gid, INFINIBAND), qpn)
     }
 
     /// Sends a port's frames for `mac`, and its broadcasts, to `qpn`. RoCE packets are not concerned.
     pub(crate) fn steer(&self, channel: &Channel, port: u8, mac: Mac, qpn: Qpn) -> Result<()> {
         const UNICAST: u8 = 1 << 1;
         [(UNICAST, mac.0), (0, [0xff; 6])].into_iter().try_for_each(|(kind, [a, b, c, d, e, f])| {
-            self.add(
-                channel,
-                (Gid([0, 0, 0, 0, 0, port, 0, kind, 0, 0, a, b, c, d, e, f]), Protocol::Ethernet),
-                qpn,
-            )
+            self.add(channel, (Gid([0, 0, 0, 0, 0, port, 0, kind, 0, 0, a, b, c, d, e, f]), ETHERNET), qpn)
         })
     }
 
-    /// No multicast GID starts with zero, so the GID alone tells a group.
-    fn add(&self, channel: &Channel, (gid, protocol): (Gid, Protocol), qpn: Qpn) -> Result<()> {
-        self.edit(channel, (gid, protocol), |chain| {
-            match chain.iter().position(|group| group.gid == gid) {
+    pub(crate) fn add(&self, channel: &Channel, name: Name, qpn: Qpn) -> Result<()> {
+        self.edit(channel, name, |chain| {
+            match chain.iter().position(|group| group.name == name) {
+                Some(at) if chain[at].members.contains(&qpn) => {}
                 Some(at) if chain[at].members.len() == MEMBERS => {
                     return Err(Error::Exhausted {
                         what: "places in the multicast group",
@@ -92,18 +94,18 @@ impl Multicast {
                 Some(at) => chain[at].members.push(qpn),
                 None => {
                     let place = if chain.is_empty() { None } else { Some(Arc::new(self.places.allocate()?)) };
-                    chain.push(Group { gid, protocol, members: vec![qpn], place });
+                    chain.push(Group { name, members: vec![qpn], place });
                 }
             }
             Ok(())
         })
     }
 
-    pub(crate) fn detach(&self, channel: &Channel, gid: Gid, qpn: Qpn) -> Result<()> {
-        self.edit(channel, (gid, Protocol::InfiniBand), |chain| {
+    pub(crate) fn remove(&self, channel: &Channel, name: Name, qpn: Qpn) -> Result<()> {
+        self.edit(channel, name, |chain| {
             chain
                 .iter_mut()
-                .filter(|group| group.gid == gid)
+                .filter(|group| group.name == name)
                 .for_each(|group| group.members.retain(|&other| other != qpn));
             chain.retain(|group| !group.members.is_empty());
             // If the head has gone, its successor moves into the bucket.
@@ -116,12 +118,13 @@ impl Multicast {
     fn edit(
         &self,
         channel: &Channel,
-        (gid, protocol): (Gid, Protocol),
+        (gid, protocol): Name,
         change: impl FnOnce(&mut Vec<Group>) -> Result<()>,
     ) -> Result<()> {
         let mut chains = lock(&self.chains);
-        let bucket =
-            (channel.compute(Command::new(MGID_HASH, 0).variant(protocol as u8), &gid.0)? & 0xffff) as u32;
+        let bucket = (channel
+            .compute(Command::new(MGID_HASH, 0).variant((protocol == ETHERNET).into()), &gid.0)?
+            & 0xffff) as u32;
         if bucket >= self.buckets {
             return Err(Error::Unsupported(format!(
                 "the firmware hashes {gid} to bucket {bucket} of {}",
@@ -133,10 +136,12 @@ impl Multicast {
 
         if chain.is_empty() {
             channel.send(Command::new(WRITE_MCG, bucket), &GroupEntry::new_zeroed())?;
+            chains.remove(&bucket);
+            return Ok(());
         }
         let mut next = 0;
-        for Group { gid, protocol, members, place } in chain.iter().rev() {
-            let count = ((*protocol as u32) << 30 | members.len() as u32).into();
+        for Group { name: (gid, protocol), members, place } in chain.iter().rev() {
+            let count = (u32::from(*protocol) << 30 | members.len() as u32).into();
             let mut entry =
                 GroupEntry { next: (next << 6).into(), count, gid: gid.0, ..GroupEntry::new_zeroed() };
             entry.members.iter_mut().zip(members).for_each(|(slot, qpn)| slot.set(qpn.get()));
@@ -145,5 +150,22 @@ impl Multicast {
         }
         chains.insert(bucket, chain);
         Ok(())
+    }
+}
+
+#[cfg(all(test, feature = "model"))]
+mod tests {
+    use super::*;
+    use crate::Device;
+
+    #[test]
+    fn a_group_that_all_have_left_leaves_nothing() {
+        let pd = Device::open("model:clock=virtual").unwrap().protection_domain().unwrap();
+        let (firmware, table, qpn) = (&pd.hca().firmware, &pd.hca().multicast, Qpn::from_word(0x208));
+        let groups = || (0..100).map(|n| Gid([0xff, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, n, n]));
+        groups().for_each(|gid| table.attach(firmware, gid, qpn).unwrap());
+        assert_eq!(lock(&table.chains).values().flatten().count(), 100);
+        groups().for_each(|gid| table.detach(firmware, gid, qpn).unwrap());
+        assert_eq!((lock(&table.chains).len(), table.places.in_use()), (0, 0));
     }
 }

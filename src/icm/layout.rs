@@ -24,6 +24,10 @@ const READS_PER_QP: u32 = 16;
 /// MGID_HASH gives 16 bits, and half of the table is buckets.
 const MAX_MULTICAST_GROUPS: u32 = 1 << 16;
 const MULTICAST_ENTRY_BYTES: u16 = 1024;
+/// Linux's whole asynchronous EQ. Here it is the room for the events of ports, commands and the card itself.
+const OTHER_EVENTS: u32 = 512;
+/// With entries of 64 bytes.
+const EVENTS_PER_PAGE: u32 = PAGE as u32 / 64;
 
 /// An object that has contexts. A cMPT entry describes the memory of a queue, as a dMPT entry does a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +77,8 @@ pub(crate) struct Layout {
     /// The arrays for QPs, SRQs, CQs and EQs.
     pub(crate) cmpt: [Table; 4],
     pub(crate) reads_per_qp: u32,
+    /// A power of two.
+    pub(crate) async_eq_entries: u32,
     /// The number of port 1's QP0.
     pub(crate) special_qps: u32,
     /// The size of the whole space.
@@ -80,6 +86,9 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
+    /// The largest EQ that Linux makes, and so the largest known to work.
+    pub(crate) const MAX_EQ_ENTRIES: u32 = 1 << 17;
+
     pub(crate) fn plan(profile: &Profile, caps: &Capabilities) -> Result<Self> {
         let EntrySizes { qpc, auxc, altc, rdmarc, srqc, cqc, eqc, dmpt, cmpt, mtt } = caps.entry_bytes;
         let Reserved { qps, srqs, cqs, mpts, mtts, .. } = caps.reserved;
@@ -97,6 +106,11 @@ impl Layout {
         let srqs = size("the profile's SRQ count", profile.srqs, srqs, caps.max_srqs)?;
         let cqs = size("the profile's CQ count", profile.cqs, cqs, caps.max_cqs)?;
         let mpts = size("the profile's region count", profile.regions, mpts, caps.max_regions)?;
+        // With no command between, a QP can be established, fail and take its last receive. An SRQ can reach its
+        // limit, and a CQ can overrun.
+        let events = 3 * (qps - special_qps) + srqs + cqs + OTHER_EVENTS;
+        let async_eq_entries = events.next_power_of_two().min(Self::MAX_EQ_ENTRIES);
+        let mtts = mtts + async_eq_entries / EVENTS_PER_PAGE;
         let mtts = size("the profile's translation count", profile.translations, mtts, MAX_MTTS)?;
         let groups =
             size("the profile's multicast groups", profile.multicast_groups, 0, MAX_MULTICAST_GROUPS)?;
@@ -117,6 +131,7 @@ impl Layout {
             multicast: Table::new(2 * groups.max(2), MULTICAST_ENTRY_BYTES),
             cmpt: [qps, srqs, cqs, eqs].map(|entries| Table::new(entries, cmpt)),
             reads_per_qp,
+            async_eq_entries,
             special_qps,
             bytes: 0,
         };

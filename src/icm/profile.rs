@@ -2,8 +2,9 @@
 
 /// The least number of each object that can exist at once. Tables round up to a power of two.
 ///
-/// A larger profile pins about 1/500 of its tables' size at once, and the rest as it is used. The card's
-/// limits are in its [`Capabilities`](crate::Capabilities); opening a device beyond them is an error.
+/// A larger profile pins about 1/500 of its tables' size at once, and the rest as it is used. Its event
+/// queues grow with it too, up to 8 MiB each. The card's limits are in its
+/// [`Capabilities`](crate::Capabilities); opening a device beyond them is an error.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Profile {
@@ -38,7 +39,8 @@ impl Profile {
             srqs: under(16),
             cqs: under(16),
             regions: under(19),
-            translations: under(20),
+            // The asynchronous EQ takes as many again.
+            translations: under(20) - 2048,
             multicast_groups: 1 << 12,
         }
     }

@@ -52,7 +52,7 @@ impl Bar {
 
     /// Plain memory in the place of registers.
     #[cfg_attr(not(feature = "model"), expect(dead_code))]
-    pub(super) fn in_memory(memory: Arc<HostMemory>) -> Self {
+    pub(crate) fn in_memory(memory: Arc<HostMemory>) -> Self {
         let (base, len) = (memory.at(0, memory.len()), memory.len() as u64);
         Self { access: Access::Mapped { base, _mapping: memory }, len }
     }

@@ -47,7 +47,7 @@ pub(crate) trait Platform: Send + Sync {
     /// No BAR, DMA mapping or interrupt may exist.
     fn reopen(&mut self) -> Result<()>;
 
-    /// The bus addresses that mappings may use.
+    /// The bus addresses that mappings may use: those that the IOMMU translates, and no PCI bridge claims.
     fn iova_ranges(&self) -> Result<Vec<RangeInclusive<u64>>>;
 
     /// Comes before each buffer is dealt out, also from memory that is mapped already. A host may ration them.

@@ -74,7 +74,11 @@ const FRAME_OVERHEAD: u16 = 14 + 2 * 4 + 4;
 const ROCE_OVERHEAD: u16 = 96;
 
 pub(super) fn has_roce(caps: &Capabilities) -> bool {
-    caps.features.contains(Features::ROCE | Features::UNICAST_STEERING | Features::MULTICAST_STEERING)
+    caps.features.contains(Features::ROCE) && caps.steers_frames()
+}
+
+fn full(what: &'static str) -> Error {
+    Error::Exhausted { what, fix: "a port has 128 GIDs and 126 VLANs" }
 }
 
 /// The largest that fits in a frame.
@@ -156,15 +160,8 @@ impl Port {
         } else if let Some(index) = tables.gids.iter().position(|&entry| entry == Some(address)) {
             return Ok(index as u8);
         }
-        let full = |what| Error::Exhausted { what, fix: "a port has 128 GIDs and 126 VLANs" };
         let index = tables.gids.iter().position(Option::is_none).ok_or_else(|| full("GIDs"))?;
-        if let Some(id) = vlan.filter(|_| tables.vlan_index(vlan).is_none()) {
-            let mut vlans = tables.vlans;
-            vlans[tables.vlan_index(None).ok_or_else(|| full("VLANs"))?] =
-                Some(check_range("a VLAN", id, 1..=4094)?);
-            self.set(Part::Vlans, &vlans.map(|id| U32::new(id.map_or(0, |id| VALID_VLAN | u32::from(id)))))?;
-            tables.vlans = vlans;
-        }
+        self.write_vlans(&mut tables, vlan)?;
         self.write_gid(&mut tables, index, Some(address)).map(|()| index as u8)
     }
 
@@ -174,7 +171,9 @@ impl Port {
     /// [`Port`](Error::Port) if there is no such address, or a failed command.
     pub fn remove_gid(&self, index: u8) -> Result<()> {
         self.roce_address(index)?;
-        self.write_gid(&mut lock(&self.ethernet()?.tables), index.into(), None)
+        let mut tables = lock(&self.ethernet()?.tables);
+        self.write_gid(&mut tables, index.into(), None)?;
+        self.write_vlans(&mut tables, None)
     }
 
     /// The entry at `index` of an Ethernet port's GID table.
@@ -184,6 +183,24 @@ impl Port {
     pub fn roce_address(&self, index: u8) -> Result<RoceAddress> {
         let entry = lock(&self.ethernet()?.tables).gids.get(usize::from(index)).copied().flatten();
         entry.ok_or_else(|| self.problem(format!("has no GID at index {index}")))
+    }
+
+    /// Leaves the VLANs that GIDs have in the table, and `wanted`.
+    fn write_vlans(&self, tables: &mut Tables, wanted: Option<u16>) -> Result<()> {
+        let is_needed = |id| wanted == id || tables.gids.iter().flatten().any(|address| address.vlan == id);
+        let mut new = Tables { vlans: tables.vlans.map(|id| id.filter(|_| is_needed(id))), ..*tables };
+        if let Some(id) = wanted.filter(|_| new.vlan_index(wanted).is_none()) {
+            new.vlans[new.vlan_index(None).ok_or_else(|| full("VLANs"))?] =
+                Some(check_range("a VLAN", id, 1..=4094)?);
+        }
+        if new.vlans != tables.vlans {
+            self.set(
+                Part::Vlans,
+                &new.vlans.map(|id| U32::new(id.map_or(0, |id| VALID_VLAN | u32::from(id)))),
+            )?;
+            tables.vlans = new.vlans;
+        }
+        Ok(())
     }
 
     fn write_gid(&self, tables: &mut Tables, index: usize, address: Option<RoceAddress>) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Choosing what each port speaks, and starting it: QUERY_PORT, SENSE_PORT, SET_PORT and INIT_PORT.
 
+use std::time::Duration;
+
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32};
 
@@ -45,6 +47,11 @@ layout! {
     }
 }
 
+// Sensing takes time. iPXE asks each port again and again for half a second, and Linux asks again after three.
+const SENSING_INTERVAL: Duration = Duration::from_millis(50);
+const SENSING_TIME_OF_A_PORT: Duration = Duration::from_millis(500);
+const SENSING_TIME: Duration = Duration::from_secs(3);
+
 const CHANGE_LANES: u32 = 1 << 21;
 const CHANGE_MTU: u32 = 1 << 22;
 
@@ -54,7 +61,9 @@ impl Port {
     }
 
     /// As Linux chooses: the wish, or else what the cable speaks, or else the firmware's preference.
-    pub(crate) fn choose_link_layer(&self, wish: Option<LinkLayer>) -> Result<LinkLayer> {
+    ///
+    /// The ports share their time for sensing, which counts from `start`.
+    pub(crate) fn choose_link_layer(&self, wish: Option<LinkLayer>, start: Duration) -> Result<LinkLayer> {
         use LinkLayer::{Ethernet, InfiniBand};
         let hardware = self.hardware()?;
         let senses = hardware.flags & SENSES_BY_DEFAULT != 0
@@ -66,12 +75,30 @@ impl Port {
             None if !hardware.can(Ethernet) => InfiniBand,
             None if !hardware.can(InfiniBand) => Ethernet,
             None if !senses => preferred,
-            None => match self.hca.firmware.run(Command::new(SENSE_PORT, self.number.into()))? {
-                1 => InfiniBand,
-                2 => Ethernet,
-                _ => preferred,
-            },
+            None => self.sense(start)?.unwrap_or(preferred),
         })
+    }
+
+    /// What the cable speaks. The port works without that, so a refusal is only a warning.
+    fn sense(&self, start: Duration) -> Result<Option<LinkLayer>> {
+        let (firmware, port) = (&self.hca.firmware, self.number);
+        let deadline = (start + SENSING_TIME).max(firmware.platform.now() + SENSING_TIME_OF_A_PORT);
+        loop {
+            let is_last_try = firmware.platform.now() >= deadline;
+            match firmware.run(Command::new(SENSE_PORT, port.into())) {
+                Ok(1) => return Ok(Some(LinkLayer::InfiniBand)),
+                Ok(2) => return Ok(Some(LinkLayer::Ethernet)),
+                Ok(_) | Err(Error::Command { .. }) if !is_last_try => {
+                    firmware.platform.sleep(SENSING_INTERVAL)
+                }
+                Ok(_) => return Ok(None),
+                Err(error @ Error::Command { .. }) => {
+                    log::warn!("port {port} takes the type that the firmware prefers, since {error}");
+                    return Ok(None);
+                }
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// Says that the port does not speak `layer`, and which one could.

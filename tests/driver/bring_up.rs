@@ -57,10 +57,27 @@ fn commands_come_in_linuxs_order() {
     let mut names = commands();
     names.retain(|name| !name.starts_with("QUERY_") && *name != "MAD_IFC");
     names.dedup();
-    let expected = "MAP_FA RUN_FW MOD_STAT_CFG SET_ICM_SIZE MAP_ICM_AUX MAP_ICM INIT_HCA SW2HW_EQ MAP_EQ NOP \
-        SET_PORT INIT_PORT \
+    let expected = "MAP_FA RUN_FW MOD_STAT_CFG SET_ICM_SIZE MAP_ICM_AUX MAP_ICM INIT_HCA MAD_DEMUX \
+        SW2HW_EQ MAP_EQ NOP SET_PORT INIT_PORT \
         CLOSE_PORT MAP_EQ HW2SW_EQ CLOSE_HCA UNMAP_ICM UNMAP_ICM_AUX UNMAP_FA";
     assert_eq!(names.join(" "), expected);
+}
+
+/// The first request comes before the ports are up. The interrupt thread answers in real time.
+#[test]
+fn the_firmwares_requests_are_answered() {
+    for (link, interrupts) in [("eth", true), ("eth", false), ("ib", true)] {
+        let options = OpenOptions::new().reset(Reset::Function).interrupts(interrupts);
+        let rig = Rig::on(format!("model:link={link},request=join").parse().unwrap(), options);
+        let after = |requests: &[&str]| {
+            requests.iter().for_each(|kind| rig.card().inject(format!("request={kind}").parse().unwrap()));
+            let census = rig.wait(|| Some(rig.card().census()).filter(|census| census.requests_waiting == 0));
+            (census.requests_done, census.requests_refused, census.firmware_has_joined)
+        };
+        assert_eq!(after(&[]), (1, 0, true));
+        assert_eq!(after(&["unknown", "join"]), (2, 1, true));
+        assert_eq!(after(&["leave"]), (3, 1, false));
+    }
 }
 
 #[test]

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use mlx4_vfio::inspect::{Inspector, Subject};
 use mlx4_vfio::*;
 
-use crate::rig::{Rig, TIMEOUT, assert_fails, is_readable};
+use crate::rig::{Rig, TIMEOUT, assert_fails, is_readable, stepped};
 
 #[test]
 fn an_armed_cq_fires_once_for_each_arming_on_every_vector() {
@@ -209,4 +210,62 @@ fn an_overrun_names_its_cq() {
     let mut link = rig.link(&domain, SendQueueConfig::new(3));
     (0..3).for_each(|_| link.initiator.post(srq.number(), SendRequest::inline(0, &[])).unwrap());
     rig.expect_event(Event::CqOverrun(cq.number()));
+}
+
+/// The card's queue holds them all, since nothing empties it in the time that a virtual clock takes.
+#[test]
+fn every_srq_of_the_profile_can_report_at_once() {
+    for count in [1000, 12_000] {
+        let options = OpenOptions::new().interrupts(false).profile(Profile::default().srqs(count));
+        let rig = Rig::on(stepped(""), options);
+        let (domain, cq, sends) = (rig.domain(), rig.cq(2 * count), rig.cq(count));
+        let mut initiator = XrcInitiator::new(rig.pd(), &sends, SendQueueConfig::new(count)).unwrap();
+        let mut target = XrcTarget::new(&domain).unwrap();
+        rig.connect(&mut target, &mut initiator);
+        let srqs: Vec<_> = (0..count).map(|_| rig.srq(&domain, &cq, 0..2)).collect();
+        srqs.iter().for_each(|srq| srq.handle().arm_limit(2).unwrap());
+        events(&rig);
+        let mut batch = initiator.batch();
+        srqs.iter().for_each(|srq| batch.post(srq.number(), SendRequest::inline(0, &[])).unwrap());
+        drop(batch);
+        rig.device().sleep(TIMEOUT);
+        assert!(events(&rig).into_iter().eq(srqs.iter().map(|srq| Event::SrqLimit(srq.number()))));
+    }
+}
+
+fn events(rig: &Rig) -> Vec<Event> {
+    std::iter::from_fn(|| rig.device().next_event()).collect()
+}
+
+#[test]
+fn events_that_nobody_collects_are_counted() {
+    let rig = Rig::model("");
+    let mut link = rig.link(&rig.domain(), SendQueueConfig::new(1));
+    events(&rig);
+    for _ in 0..8200 {
+        link.initiator.modify(QpState::Drained, &QpAttributes::default()).unwrap();
+        link.initiator.modify(QpState::ReadyToSend, &QpAttributes::default()).unwrap();
+        // This empties the card's queue, as the interrupt thread would in real time.
+        rig.device().event_stream().unwrap();
+    }
+    let events = events(&rig);
+    assert_eq!((events.len(), events.last()), (8193, Some(&Event::Lost(8))));
+}
+
+#[test]
+fn event_queues_are_armed_only_if_the_card_can_interrupt() {
+    const ARMED: u8 = 9;
+    const FIRED: u8 = 10;
+    for (interrupts, expected) in [(true, ARMED), (false, FIRED)] {
+        let inspector = Inspector::new();
+        let rig = Rig::with(OpenOptions::new().interrupts(interrupts).inspector(inspector.clone()));
+        let (domain, mut cq) = (rig.domain(), rig.cq(1));
+        let srq = rig.srq(&domain, &cq, 0..1);
+        cq.arm(Notify::Any).unwrap();
+        rig.link(&domain, SendQueueConfig::new(1)).send(srq.number(), &[]);
+        rig.wait(|| rig.has_fired(&mut cq).then_some(()));
+        events(&rig);
+        let queues = inspector.snapshot().unwrap().records.into_iter().filter(|r| r.subject == Subject::Eq);
+        assert_eq!(queues.map(|queue| queue.reply.unwrap()[2] & 0xf).collect::<Vec<_>>(), [expected; 4]);
+    }
 }

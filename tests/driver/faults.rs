@@ -229,3 +229,17 @@ fn with_a_tenth_of_the_packets_lost_each_message_comes_once_and_in_order() {
     let without_loss = packets("");
     (1..=3).for_each(|seed| assert!(packets(&format!("loss=10,seed={seed}")) > without_loss * 11 / 10));
 }
+
+#[test]
+fn heat_and_bad_cables_are_reported_in_words() {
+    let rig = Rig::model("");
+    for (fault, event, text) in [
+        ("overheat=now", Event::Overheating { celsius: 112, threshold: 105 }, "overheating: it is at 112 °C"),
+        ("bad-cable=2", Event::BadCable(2), "port 2 has a bad cable"),
+        ("unsupported-cable=now", Event::UnsupportedCable, "does not support a cable"),
+    ] {
+        rig.card().inject(fault.parse().unwrap());
+        rig.expect_event(event);
+        assert!(event.to_string().contains(text), "{event}");
+    }
+}

@@ -48,6 +48,16 @@ fn a_held_semaphore_is_named_and_no_reset_is_written() {
     );
 }
 
+#[test]
+fn a_semaphore_that_reads_all_ones_after_a_reset_is_waited_for() {
+    for reset in [Reset::Soft, Reset::Reopen, Reset::Function] {
+        let locator = stepped("wake=9000");
+        OpenOptions::new().reset(reset).open(&locator).unwrap().close().unwrap();
+        assert_left_clean(&locator);
+    }
+    assert_fails(OpenOptions::new().open(&stepped("wake=11000")), "its registers read all ones");
+}
+
 /// A read would take it, and a crash would then lock Linux out.
 #[test]
 fn the_ownership_word_is_never_taken() {
@@ -95,7 +105,9 @@ fn a_hung_command_is_survived_even_if_the_reset_fails() {
 #[test]
 fn without_msix_there_is_no_falling_back_to_intx() {
     assert_fails(OpenOptions::new().open(&stepped("msix=off")), "MSI-X could not be enabled");
-    Rig::on(stepped("msix=off"), OpenOptions::new().interrupts(false)).expect_event(Event::PortActive(1));
+    let rig = Rig::on(stepped("msix=off"), OpenOptions::new().interrupts(false));
+    rig.expect_event(Event::PortActive(1));
+    assert_eq!(rig.card().census().legacy_interrupts, 0);
 }
 
 #[test]
@@ -124,7 +136,7 @@ fn the_limit_on_mappings_is_named_and_queues_do_not_reach_it() {
     rig.region(1 << 20);
 }
 
-/// Each region is so large that a careless allocator would soon span the window for MSI writes.
+/// Below 4 GiB a PC has its window for MSI writes, and its bridges'.
 #[test]
 fn no_mapping_touches_a_hole_in_the_iova_space() {
     for iommu in ["intel", "amd"] {
@@ -133,7 +145,7 @@ fn no_mapping_touches_a_hole_in_the_iova_space() {
             Rig::on(stepped(&format!("iommu={iommu}")), OpenOptions::new().inspector(inspector.clone()));
         let _regions: Vec<_> = (0..24).map(|nth| rig.region(3 << (19 + nth % 12))).collect();
         let (allowed, mappings) = (rig.card().iova_ranges(), inspector.snapshot().unwrap().mappings);
-        assert!(mappings.iter().any(|mapping| mapping.start > 1 << 32));
+        assert!(mappings.iter().all(|mapping| mapping.start >= 1 << 32), "one is in the PCI hole's range");
         for mapping in mappings {
             let is_inside = allowed
                 .iter()
@@ -171,7 +183,7 @@ fn a_range_that_is_mapped_already_is_an_error() {
         fn write(&self, _: usize, _: &[u8]) {}
     }
     let rig = Rig::model("");
-    rig.card().map_dma(1 << 32, Arc::new(Squatter)).unwrap();
+    rig.card().map_dma(1 << 33, Arc::new(Squatter)).unwrap();
     assert_fails(Region::new(rig.pd(), 3 << 30), "overlaps the DMA mapping");
-    rig.card().unmap_dma(1 << 32, 1 << 38);
+    rig.card().unmap_dma(1 << 33, 1 << 38);
 }

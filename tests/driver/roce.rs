@@ -175,7 +175,13 @@ fn what_ethernet_cannot_do_is_named() {
     (1..=126).for_each(|vlan| assert_eq!(port.add_gid(address.vlan(vlan)).unwrap(), vlan as u8 + 1));
     assert_fails(port.add_gid(address), "out of GIDs");
     port.remove_gid(9).unwrap();
-    assert_fails(port.add_gid(address.vlan(127)), "out of VLANs");
+    // A VLAN's entry goes with the last GID that has it.
+    for vlan in 127..400 {
+        port.remove_gid(port.add_gid(address.vlan(vlan)).unwrap()).unwrap();
+    }
+    port.add_gid(address.vlan(127)).unwrap();
+    port.remove_gid(0).unwrap();
+    assert_fails(port.add_gid(address.vlan(128)), "out of VLANs");
     assert_eq!(port.add_gid(address).and_then(|index| port.roce_address(index)).unwrap(), address);
     drop(Registrar::new(rig.pd(), &port).unwrap());
 }

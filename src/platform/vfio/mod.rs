@@ -2,12 +2,13 @@
 
 mod combining;
 mod ioctl;
+mod windows;
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use memmap2::{Advice, MmapOptions};
@@ -152,7 +153,9 @@ impl Platform for Vfio {
     fn iova_ranges(&self) -> Result<Vec<RangeInclusive<u64>>> {
         let ranges =
             ioctl::iova_ranges(&self.opened()?.container).map_err(Error::io("VFIO_IOMMU_GET_INFO"))?;
-        Ok(if ranges.is_empty() { cautious_iova_ranges() } else { ranges })
+        let windows = windows::find(self.path.parent().unwrap_or(&self.path), Path::new("/proc/iomem"))
+            .map_err(Error::io("listing the PCI functions in sysfs"))?;
+        Ok(windows::avoid(if ranges.is_empty() { cautious_iova_ranges() } else { ranges }, windows))
     }
 
     fn map_dma(&self, iova: u64, memory: &Arc<HostMemory>) -> Result<()> {
