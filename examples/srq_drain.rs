@@ -1,43 +1,15 @@
-//! Retires a QP that receives from an SRQ, as IPoIB does, without losing one of the SRQ's buffers.
+//! Drops QPs in mid-message, without losing one of their SRQ's buffers.
 //!
-//! A QP may have taken a buffer for a message that will never end. Resetting it would lose that buffer, so:
-//!
-//! 1. move it to the error state, which completes what it has taken;
-//! 2. wait for the event which says that it takes no more;
-//! 3. post a marker that completes on the same CQ, and so after those completions;
-//! 4. drop it when the marker comes. Do not leave it in the error state: that slows the whole card.
+//! A QP may have taken a buffer for a message that will never end, and a plain reset would lose that buffer. So
+//! dropping a QP first moves it to the error state and waits for its last WQE, as IPoIB does. The buffer then comes
+//! back like any other, in a completion that says it was flushed.
 
 mod common;
 
-use std::time::Duration;
-
-use common::{Result, TIMEOUT, next};
+use common::{Result, next};
 use mlx4_vfio::*;
 
 const BUFFERS: u32 = 8;
-const MARKER: u64 = u64::MAX;
-
-/// Gives how many receives completed meanwhile.
-fn retire(device: &Device, mut qp: RcQp, cq: &mut CompletionQueue, srq: &mut OwnedSrq) -> Result<u32> {
-    qp.flush()?;
-    let deadline = device.now() + TIMEOUT;
-    while device.next_event() != Some(Event::LastReceiveTaken(qp.number())) {
-        if device.now() > deadline {
-            return Err("the QP never reported its last receive".into());
-        }
-        device.sleep(Duration::from_micros(50));
-    }
-    qp.post(SendRequest::inline(MARKER, &[]))?;
-    for reposted in 0.. {
-        let completion = next(cq)?;
-        if completion.token() == MARKER {
-            return Ok(reposted);
-        }
-        // Failed or not, the buffer is free again.
-        srq.repost(completion.into_ticket().ok_or("a receive came without its buffer")?)?;
-    }
-    Err("the marker never came".into())
-}
 
 fn main() -> Result {
     let (device, lid) = common::open()?;
@@ -60,8 +32,12 @@ fn main() -> Result {
     let mut recovered = 0;
     for _ in 0..20 {
         let (qp, peer) = connect(&cq, &peer_cq, &srq)?;
-        recovered += retire(&device, qp, &mut cq, &mut srq)?;
-        drop(peer);
+        drop((qp, peer));
+        while let Some(completion) = cq.poll()? {
+            // Failed or not, the buffer is free again.
+            srq.repost(completion.into_ticket().ok_or("a receive came without its buffer")?)?;
+            recovered += 1;
+        }
         assert!(peer_cq.poll()?.is_none());
     }
 

@@ -86,6 +86,7 @@ mod macros;
 mod prefetch;
 mod stage;
 mod sync;
+mod table;
 pub mod trace;
 
 mod error;

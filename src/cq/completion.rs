@@ -1,13 +1,14 @@
 //! A finished request, as the user sees it.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 
 use super::cqe::{self, Entry};
 use crate::error::{Syndrome, WorkError};
 use crate::ids::{Qpn, Srqn};
 use crate::ledger::Taken;
 use crate::qp::opcode;
-use crate::srq::Ticket;
+use crate::srq::{Ticket, repost_dropped};
 
 /// Which kind of request completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,6 +51,8 @@ pub struct DatagramSource {
 }
 
 /// A request that has finished, well or badly. Fields that are never asked for are never read.
+///
+/// Dropping one that holds a [`Ticket`] drops the ticket, which posts its buffer again.
 #[must_use = "a completion may report a failure, or hold a buffer's ticket"]
 pub struct Completion {
     pub(super) entry: Entry,
@@ -65,6 +68,13 @@ pub(super) enum Outcome {
     Received,
     ReceivedDatagram,
     Failed,
+}
+
+impl Outcome {
+    #[inline(always)]
+    pub(super) fn of_datagram(self, is_datagram: bool) -> Self {
+        if is_datagram && self == Self::Received { Self::ReceivedDatagram } else { self }
+    }
 }
 
 impl Completion {
@@ -86,7 +96,7 @@ impl Completion {
     pub fn token(&self) -> u64 {
         match self.taken {
             Taken::Token(token) => token,
-            Taken::Buffer(_) | Taken::Doubtful => self.entry.slot.into(),
+            Taken::Buffer(_) => self.entry.slot.into(),
         }
     }
 
@@ -167,13 +177,21 @@ impl Completion {
 
     /// The ticket for the buffer of an [`OwnedSrq`](crate::OwnedSrq).
     ///
-    /// A failed XRC receive has none, since the card may have named the wrong SRQ. Its buffer comes back
-    /// when the SRQ is dropped.
+    /// A failed receive has one too, with no payload.
     #[inline(always)]
     pub fn into_ticket(self) -> Option<Ticket> {
         let Taken::Buffer(srq_id) = self.taken else { return None };
         let len = if self.entry.flags.opcode() == cqe::RECEIVE_WRITE { 0 } else { self.byte_count() };
-        Some(Ticket::new(srq_id, self.entry.slot, len))
+        Some(Ticket::new(srq_id, ManuallyDrop::new(self).entry.slot, len))
+    }
+}
+
+impl Drop for Completion {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Taken::Buffer(srq_id) = self.taken {
+            repost_dropped(srq_id, self.entry.slot.into());
+        }
     }
 }
 

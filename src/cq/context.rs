@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex};
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32, U64};
 
+use super::routes::queue_of;
 use crate::cmd::opcode::{HW2SW_CQ, MODIFY_CQ, SW2HW_CQ};
 use crate::cmd::{Command, Subject};
 use crate::dma::{EntryRing, Record, RecordLines};
 use crate::error::{Error, Result, check_range};
 use crate::hca::{Hca, Object};
 use crate::icm::{Kind, Mtt, Translation};
-use crate::ledger::{CqHandle, CqShared, Door};
+use crate::ledger::{Attachments, CqHandle, CqShared, Unpolled};
 use crate::sync::lock;
 
 layout! {
@@ -47,7 +48,8 @@ impl CqConfig {
 
     setters! {
         /// Sets whether queues may join though they could overrun the CQ. The default is to refuse them,
-        /// because an overrun has been seen to crash a card's firmware.
+        /// because an overrun has been seen to crash a card's firmware. Leave room for flushed sends, which a QP
+        /// on an SRQ also causes when it is reset or dropped.
         overcommit: bool,
         /// Sets which of the device's [completion vectors](crate::Device::completion_vectors) its events
         /// use. By default CQs take them in turn.
@@ -99,8 +101,9 @@ pub(super) fn create(hca: &Arc<Hca>, config: CqConfig) -> Result<Created> {
     let opening = Command::new(SW2HW_CQ, cqn).variant(hca.caps.software_cq_init.into());
     object.hand_over(opening, &context, Command::take_back(HW2SW_CQ, cqn))?;
 
-    let door = Arc::new(Door::new(cqn, ring.clone(), record.clone(), config.overcommit));
-    let shared = CqShared { door, uar, srq_records: RecordLines::default(), object };
+    let unpolled = Unpolled::new(ring.clone(), queue_of);
+    let attachments = Arc::new(Attachments::new(cqn, unpolled, record.clone(), config.overcommit));
+    let shared = CqShared { attachments, uar, srq_records: RecordLines::default(), object };
     Ok(Created { handle: CqHandle(Arc::new(shared)), ring, record, rings })
 }
 

@@ -1,9 +1,11 @@
 //! The completion queue entry (CQE).
 
 use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromZeros, transmute};
 
 use crate::dma::EntryRing;
 use crate::ids::Qpn;
+use crate::ledger::CqeBytes;
 
 layout! {
     /// Without the last byte, which holds the owner bit and [`Flags`].
@@ -45,8 +47,16 @@ impl Entry {
     /// The entry at `index`, if the card has written it.
     #[inline(always)]
     pub(super) fn read(ring: &EntryRing, index: u32) -> Option<Self> {
-        let (cqe, flags) = ring.get::<Cqe>(index)?;
-        Some(Self {
+        ring.get::<Cqe>(index).map(|(cqe, flags)| Self::new(cqe, flags))
+    }
+
+    pub(super) fn parse(&[cqe @ .., flags]: &CqeBytes) -> Self {
+        Self::new(&transmute!(cqe), flags)
+    }
+
+    #[inline(always)]
+    fn new(cqe: &Cqe, flags: u8) -> Self {
+        Self {
             flags: Flags(flags),
             qpn: Qpn::from_word(cqe.qpn.get()),
             immediate: cqe.immediate.get(),
@@ -56,26 +66,18 @@ impl Entry {
             slot: cqe.wqe_index.get(),
             vendor_syndrome: cqe.vendor_syndrome,
             syndrome: cqe.syndrome,
-        })
-    }
-
-    /// What the card would have written.
-    #[inline(always)]
-    pub(super) fn flushed(qpn: Qpn, is_send: bool) -> Self {
-        const FLUSHED: u8 = 0x05;
-        let flags = Flags(if is_send { IS_SEND | ERROR } else { ERROR });
-        Self {
-            flags,
-            qpn,
-            immediate: 0,
-            dword2: 0,
-            level_and_lid: 0,
-            byte_count: 0,
-            slot: 0,
-            vendor_syndrome: 0,
-            syndrome: FLUSHED,
         }
     }
+}
+
+/// What the card would write for a request that it flushes.
+pub(super) fn flushed(qpn: u32, is_send: bool, wqe_index: u16) -> CqeBytes {
+    const FLUSHED: u8 = 0x05;
+    let cqe = Cqe { qpn: qpn.into(), wqe_index: wqe_index.into(), syndrome: FLUSHED, ..Cqe::new_zeroed() };
+    let mut bytes = [if is_send { IS_SEND | ERROR } else { ERROR }; _];
+    let [fields @ .., _flags]: &mut CqeBytes = &mut bytes;
+    *fields = transmute!(cqe);
+    bytes
 }
 
 const IS_SEND: u8 = 0x40;

@@ -1,10 +1,8 @@
 //! Completion queues (CQs): reading the card's entries in place, and handing each to its queue.
 
-mod clean;
 mod completion;
 mod context;
 mod cqe;
-mod flush;
 mod notify;
 mod poll;
 mod queue;

@@ -3,50 +3,53 @@
 use std::sync::Arc;
 
 use super::Completion;
-use super::clean::clean;
 use super::cqe::Entry;
 use super::routes::Routes;
 use crate::dma::{EntryRing, Record, barrier};
 use crate::error::BadCompletion;
 use crate::ids::{MASK_24, Srqn};
-use crate::ledger::{Door, Inbox, Note, Queue, Route, distance};
+use crate::ledger::{Attachments, Locked};
 
 pub(crate) struct Consumer {
     pub(super) ring: EntryRing,
     /// The next entry to read.
     pub(super) index: u32,
     pub(super) record: Record,
-    pub(super) routes: Routes,
-    pub(super) door: Arc<Door>,
+    routes: Routes,
+    pub(super) attachments: Arc<Attachments>,
 }
 
 impl Consumer {
-    pub(crate) fn new(ring: EntryRing, record: Record, door: Arc<Door>) -> Self {
-        Self { ring, index: 0, record, routes: Routes::new(door.cqn), door }
+    pub(crate) fn new(ring: EntryRing, record: Record, attachments: Arc<Attachments>) -> Self {
+        Self { ring, index: 0, record, routes: Routes::new(attachments.cqn), attachments }
     }
 
+    /// `has_failed` says whether the card will write no more CQEs. Outstanding requests are then flushed.
     #[inline(always)]
-    pub(crate) fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
-        let (mut index, mut next) = self.peek();
-        if self.door.needs_poller() {
-            if !self.attend() {
-                return Ok(None);
+    pub(crate) fn poll(
+        &mut self,
+        has_failed: impl Fn() -> bool,
+    ) -> Result<Option<Completion>, BadCompletion> {
+        let index = self.index;
+        let next = Entry::read(&self.ring, index);
+        match (self.attachments.needs_poller(), next) {
+            (false, Some(entry)) => {
+                if self.routes.xrc_srqs.is_large() {
+                    // There a jump is nothing beside a cache miss.
+                    std::hint::cold_path();
+                    self.look_ahead();
+                }
+                self.consume_up_to(index.wrapping_add(1));
+                self.routes.complete(entry).map(Some)
             }
-            (index, next) = self.peek();
+            (false, None) if !has_failed() => Ok(None),
+            // Taken apart and rebuilt, so that the usual path's completion need not be in memory too.
+            _ => match self.poll_with_lock(has_failed()) {
+                Ok(Some(completion)) => Ok(Some(completion)),
+                Ok(None) => Ok(None),
+                Err(bad) => Err(bad),
+            },
         }
-        let Some(entry) = next else { return Ok(None) };
-        if self.routes.xrc_srqs.is_large() {
-            // There a jump is nothing beside a cache miss.
-            std::hint::cold_path();
-            self.look_ahead();
-        }
-        self.consume_up_to(index.wrapping_add(1));
-        self.routes.complete(entry).map(Some)
-    }
-
-    #[inline(always)]
-    fn peek(&self) -> (u32, Option<Entry>) {
-        (self.index, Entry::read(&self.ring, self.index))
     }
 
     /// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on this one.
@@ -70,50 +73,27 @@ impl Consumer {
         barrier::after_writes();
     }
 
-    /// Acts on the inbox, and says whether there is a next entry while no further note can arrive.
+    /// One poll, after a queue has come or gone, or the card has failed.
     #[cold]
     #[inline(never)]
-    fn attend(&mut self) -> bool {
-        self.door.clone().with_inbox(|inbox| {
-            self.settle(inbox);
-            self.ring.is_written(self.index)
+    fn poll_with_lock(&mut self, has_failed: bool) -> Result<Option<Completion>, BadCompletion> {
+        self.attachments.clone().with_lock(|locked| {
+            self.catch_up(locked);
+            if locked.unpolled.is_idle() {
+                if let Some(entry) = Entry::read(&self.ring, self.index) {
+                    self.consume_up_to(self.index.wrapping_add(1));
+                    return self.routes.complete(entry).map(Some);
+                } else if has_failed {
+                    self.routes.flush(&mut locked.unpolled);
+                }
+            }
+            locked.unpolled.pop().map(|copy| self.routes.complete_copy(&copy)).transpose()
         })
     }
 
-    pub(super) fn settle(&mut self, inbox: &mut Inbox) {
-        while !inbox.notes.is_empty() {
-            self.apply_notes(inbox);
-            inbox.release_consumed(self.index);
-        }
-    }
-
-    fn apply_notes(&mut self, inbox: &mut Inbox) {
-        let mut notes = std::mem::take(&mut inbox.notes);
-        // Cleaning finds an SRQ's entries through its QPs, which may have come or gone only just now. An
-        // earlier owner of such a QP's number has no entries left, so its note no longer matters.
-        let srq_users: Vec<_> = notes.extract_if(.., |queue, _| matches!(queue, Queue::SrqUser(_))).collect();
-        for (queue, Note { route, .. }) in srq_users {
-            if let (Queue::SrqUser(qpn), Some(_)) = (queue, &route) {
-                notes.remove(&Queue::Receiver(qpn));
-            }
-            self.routes.set(queue, route);
-        }
-
-        let (start, entries) = (self.index, self.ring.entries());
-        let reach =
-            |end: Option<u32>| end.map(|end| distance(start, end)).filter(|&n| n <= entries).unwrap_or(0);
-        let count = notes.values().map(|note| reach(note.discard_before)).max().unwrap_or(0);
-        let removed = clean(&mut self.ring, start, count, |position, entry| {
-            let note = notes.get(&self.routes.owner(entry));
-            note.is_some_and(|note| position < reach(note.discard_before))
-        });
-        // The moved entries must have landed before the card may write where they were.
-        barrier::after_writes();
-        self.consume_up_to(start.wrapping_add(removed));
-
-        for (queue, Note { route, .. }) in notes {
-            self.routes.set(queue, route.inspect(Route::clear_stale));
-        }
-        inbox.release_cleaned(start, start.wrapping_add(count));
+    /// Skips the CQEs that cleaning has copied, and brings the tables up to date.
+    pub(super) fn catch_up(&mut self, locked: &mut Locked) {
+        self.consume_up_to(self.index.wrapping_add(locked.unpolled.take_over()));
+        locked.apply_changes(|queue, route| self.routes.set(queue, route));
     }
 }

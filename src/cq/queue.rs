@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::context::{self, Created, Rings};
-use super::flush::Flushed;
 use super::poll::Consumer;
 use super::{Completion, CqConfig};
 use crate::cmd::Health;
@@ -18,7 +17,6 @@ use crate::ledger::CqHandle;
 pub struct CompletionQueue {
     pub(super) consumer: Consumer,
     health: Arc<Health>,
-    flushed: Flushed,
     pub(super) handle: CqHandle,
     pub(super) rings: Rings,
     /// Made when it is first needed, so that a CQ which is only polled takes no descriptor.
@@ -29,8 +27,8 @@ impl CompletionQueue {
     pub(crate) fn new(hca: &Arc<Hca>, config: CqConfig) -> Result<Self> {
         let Created { handle, ring, record, rings } = context::create(hca, config)?;
         let (consumer, health) =
-            (Consumer::new(ring, record, handle.0.door.clone()), hca.firmware.health.clone());
-        Ok(Self { consumer, health, flushed: Flushed::default(), handle, rings, signal: None })
+            (Consumer::new(ring, record, handle.0.attachments.clone()), hca.firmware.health.clone());
+        Ok(Self { consumer, health, handle, rings, signal: None })
     }
 
     pub(super) fn hca(&self) -> &Arc<Hca> {
@@ -54,7 +52,8 @@ impl CompletionQueue {
 
     /// Takes the next completion, if there is one. Its request's slot can be posted again at once.
     ///
-    /// It takes no lock, allocates nothing and makes no system call, unless a queue has just come or gone.
+    /// It takes no lock, allocates nothing and makes no system call, unless a queue has come or gone since the
+    /// completion was written.
     ///
     /// If the card has [failed](crate::Device::check_health), its last completions are followed by a flushed one for
     /// each outstanding request. The buffers of an [`OwnedSrq`](crate::OwnedSrq) stay with it.
@@ -64,16 +63,13 @@ impl CompletionQueue {
     /// error here: see [`Completion::status`].
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
-        match self.consumer.poll() {
-            Ok(None) if self.health.is_stopped() => Ok(self.flushed.next(&mut self.consumer)),
-            outcome => outcome,
-        }
+        self.consumer.poll(|| self.health.is_stopped())
     }
 }
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        self.consumer.door.abandon();
+        self.consumer.attachments.abandon();
         if self.signal.is_some() {
             self.hca().events.unsubscribe(self.number());
         }

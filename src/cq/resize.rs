@@ -9,7 +9,7 @@ use super::cqe::{Flags, RESIZE_MARKER};
 use super::{CompletionQueue, context};
 use crate::dma::{EntryRing, barrier};
 use crate::error::{Error, Result, check_range};
-use crate::ledger::Inbox;
+use crate::ledger::Locked;
 
 const MARKER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -20,18 +20,18 @@ impl CompletionQueue {
     /// [`Invalid`](Error::Invalid) if it would be too small for its queues or for what it holds, and those
     /// of [`Device::completion_queue`](crate::Device::completion_queue). The CQ is then unchanged.
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
-        self.consumer.door.clone().with_inbox(|inbox| {
-            self.consumer.settle(inbox);
-            self.replace_ring(inbox, capacity)
+        self.consumer.attachments.clone().with_lock(|locked| {
+            self.consumer.catch_up(locked);
+            self.replace_ring(locked, capacity)
         })
     }
 
-    fn replace_ring(&mut self, inbox: &mut Inbox, capacity: u32) -> Result<()> {
+    fn replace_ring(&mut self, locked: &mut Locked, capacity: u32) -> Result<()> {
         let (hca, cqn, start) = (self.hca().clone(), self.number(), self.consumer.index);
         let waiting = (0..self.consumer.ring.entries())
             .take_while(|&n| self.consumer.ring.is_written(start.wrapping_add(n)))
             .count();
-        let needed = inbox.least_capacity().max(waiting as u64);
+        let needed = locked.least_capacity().max((waiting + locked.unpolled.len()) as u64);
         if check_range("a CQ's capacity", capacity, 1..=hca.caps.max_cq_capacity).map(u64::from)? < needed {
             return Err(Error::Invalid(format!(
                 "CQ {cqn:#x} needs a capacity of {needed} for what it holds and serves"
@@ -53,7 +53,7 @@ impl CompletionQueue {
             ring.adopt(&self.consumer.ring, index, index.wrapping_add(1));
         }
         barrier::after_writes();
-        inbox.replace_ring(ring.clone());
+        locked.unpolled.replace_ring(ring.clone());
         self.consumer.ring = ring;
         self.consumer.consume_up_to(start.wrapping_add(1));
         Ok(())

@@ -31,7 +31,7 @@ pub(crate) struct EntryRing {
     buffer: Arc<DmaBuf>,
 }
 
-// SAFETY: `buffer` keeps the pointer valid. Only the owner byte is read by more than one thread, atomically.
+// SAFETY: `buffer` keeps the pointer valid. Threads other than the consumer only read, and atomically.
 unsafe impl Send for EntryRing {}
 // SAFETY: as above.
 unsafe impl Sync for EntryRing {}
@@ -98,22 +98,22 @@ impl EntryRing {
         is_written.then(|| (unsafe { entry.cast().as_ref() }, last))
     }
 
-    /// Copies one written entry over another.
-    pub(crate) fn move_entry(&mut self, from: u32, to: u32) {
-        self.copy(self, from, to);
+    /// A copy of the entry, if the card has written it. Any thread may ask, but if the consumer passes the entry
+    /// meanwhile, the bytes mean nothing.
+    pub(crate) fn copy_out(&self, index: u32) -> Option<[u8; ENTRY_BYTES]> {
+        let mut bytes = [0; ENTRY_BYTES];
+        let offset = self.entry(index).addr().get() - self.buffer.at(0, 0).addr().get();
+        self.is_written(index).then(|| self.buffer.read(offset, &mut bytes))?;
+        barrier::after_reads();
+        Some(bytes)
     }
 
-    /// Copies a written entry of the ring that this one replaces.
+    /// Copies a written entry of the ring that this one replaces. The owner bit belongs to the position, and does
+    /// not travel with the entry.
     pub(crate) fn adopt(&mut self, old: &Self, from: u32, to: u32) {
-        self.copy(old, from, to);
-    }
-
-    /// The owner bit belongs to the position, and does not travel with the entry.
-    fn copy(&self, source: &Self, from: u32, to: u32) {
         let owner = if to & self.entries == 0 { 0 } else { OWNER_BIT };
-        // SAFETY: both are in their buffers, and the callers' `&mut self` shows that the consumer has not
-        // borrowed the destination.
-        unsafe { source.entry(from).copy_to(self.entry(to), LAST) };
-        self.last_byte(to).store(source.last_byte(from).load(Relaxed) & !OWNER_BIT | owner, Relaxed);
+        // SAFETY: both are in their buffers, and `&mut self` shows that the consumer has not borrowed the destination.
+        unsafe { old.entry(from).copy_to(self.entry(to), LAST) };
+        self.last_byte(to).store(old.last_byte(from).load(Relaxed) & !OWNER_BIT | owner, Relaxed);
     }
 }

@@ -10,6 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::{DmaBuf, barrier};
 
 /// Slots are at least `MIN` bytes, so the bounds check of an access below that compiles to nothing.
+#[repr(C)]
 pub(crate) struct WorkRing<const MIN: usize> {
     first: NonNull<u8>,
     mask: u32,

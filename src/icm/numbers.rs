@@ -15,7 +15,8 @@ struct State {
     in_use: u32,
     /// Where the search resumes.
     next: u32,
-    lap: u8,
+    /// For memory keys: the tag that each number has next, as far as any has had one.
+    tags: Vec<u8>,
 }
 
 /// The numbers of one kind of object.
@@ -29,7 +30,11 @@ impl Numbers {
     pub(crate) fn new(what: &'static str, range: Range<u32>) -> Arc<Self> {
         let mut taken = vec![0; range.len() / 64];
         taken.push(u64::MAX << (range.len() % 64));
-        Arc::new(Self { what, range, state: Mutex::new(State { taken, in_use: 0, next: 0, lap: 0 }) })
+        Arc::new(Self {
+            what,
+            range,
+            state: Mutex::new(State { taken, in_use: 0, next: 0, tags: Vec::new() }),
+        })
     }
 
     pub(crate) fn capacity(&self) -> u32 {
@@ -51,7 +56,7 @@ impl Numbers {
         loop {
             let (word, bit) = (state.next as usize / 64, state.next % 64);
             let Some(taken) = state.taken.get_mut(word) else {
-                (state.next, state.lap) = (0, state.lap.wrapping_add(1));
+                state.next = 0;
                 continue;
             };
             let free = bit + (*taken >> bit).trailing_ones();
@@ -63,7 +68,7 @@ impl Numbers {
             *taken |= 1 << free;
             state.next = index + 1;
             state.in_use += 1;
-            return Ok(Number { numbers: self.clone(), value: self.range.start + index, lap: state.lap });
+            return Ok(Number { numbers: self.clone(), value: self.range.start + index });
         }
     }
 }
@@ -72,7 +77,6 @@ impl Numbers {
 pub(crate) struct Number {
     numbers: Arc<Numbers>,
     value: u32,
-    lap: u8,
 }
 
 impl Number {
@@ -80,9 +84,22 @@ impl Number {
         self.value
     }
 
-    /// Differs from what the same number's last owner got, for 255 rounds of the allocator.
-    pub(crate) fn lap(&self) -> u8 {
-        self.lap
+    /// The next 8-bit tag for a memory key with this number. The count goes on from one owner to the next, so a key
+    /// comes round only after 255 others.
+    pub(crate) fn next_tag(&self) -> u8 {
+        self.with_tag(|tag| std::mem::replace(tag, tag.wrapping_add(1)))
+    }
+
+    /// For an owner that has counted on by itself.
+    pub(crate) fn set_last_tag(&self, last: u8) {
+        self.with_tag(|tag| *tag = last.wrapping_add(1));
+    }
+
+    fn with_tag<T>(&self, change: impl FnOnce(&mut u8) -> T) -> T {
+        let (index, tags) =
+            ((self.value - self.numbers.range.start) as usize, &mut lock(&self.numbers.state).tags);
+        tags.resize(tags.len().max(index + 1), 0);
+        change(&mut tags[index])
     }
 }
 
@@ -100,11 +117,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_freed_number_comes_last_and_on_a_new_lap() {
+    fn a_freed_number_comes_last_and_with_a_new_tag() {
         for count in [1, 63, 64, 65, 200] {
             let numbers = Numbers::new("things", 10..10 + count);
             let dealt: Vec<_> =
-                (0..=count).map(|_| numbers.allocate().map(|n| (n.get(), n.lap())).unwrap()).collect();
+                (0..=count).map(|_| numbers.allocate().map(|n| (n.get(), n.next_tag())).unwrap()).collect();
             let expected: Vec<_> = (10..10 + count).map(|number| (number, 0)).chain([(10, 1)]).collect();
             assert_eq!(dealt, expected);
         }

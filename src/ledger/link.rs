@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{Door, Queue, Route};
+use super::{Attachments, Queue, Receiver, Route, SrqUser};
 use crate::dma::RecordLines;
 use crate::error::Result;
 use crate::hca::{Object, Parent, Uar};
 use crate::icm::Number;
 
 pub(crate) struct CqShared {
-    pub(crate) door: Arc<Door>,
+    pub(crate) attachments: Arc<Attachments>,
     /// Its queues ring their doorbells here too, so threads with their own CQs share no page.
     pub(crate) uar: Uar,
     /// Its SRQs keep their doorbell records here, for the same reason.
@@ -35,8 +35,10 @@ impl CqHandle {
         self.0.object.number()
     }
 
-    pub(crate) fn join(&self, queue: Queue, route: Route, room: u64) -> Result<Membership> {
-        self.0.door.join(queue, route, room).map(|()| Membership { cq: self.clone(), queue, room })
+    pub(crate) fn attach(&self, queue: Queue, route: Route, room: u64) -> Result<Attachment> {
+        let srq_user = if let Route::Receiver(Receiver::Srq(user)) = route { Some(user) } else { None };
+        self.0.attachments.attach(queue, route, room)?;
+        Ok(Attachment { cq: self.clone(), queue, srq_user, room })
     }
 }
 
@@ -49,18 +51,19 @@ impl AsRef<CqHandle> for CqHandle {
 debug_by!(CqHandle: number);
 
 /// One queue's place on a CQ.
-pub(crate) struct Membership {
+pub(crate) struct Attachment {
     pub(crate) cq: CqHandle,
     queue: Queue,
+    srq_user: Option<SrqUser>,
     room: u64,
 }
 
-impl Membership {
+impl Attachment {
     pub(crate) fn restart(&self, route: Route) {
-        self.cq.0.door.restart(self.queue, route);
+        self.cq.0.attachments.restart(self.queue, route);
     }
 
-    pub(crate) fn leave(&self, number: Option<Arc<Number>>) {
-        self.cq.0.door.leave(self.queue, self.room, number);
+    pub(crate) fn detach(&self, number: Option<Arc<Number>>) {
+        self.cq.0.attachments.detach(self.queue, self.srq_user, self.room, number);
     }
 }

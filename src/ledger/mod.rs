@@ -2,17 +2,19 @@
 //!
 //! A queue needs its CQ, and a CQ must find its queues. This floor below both cuts that knot. A *ledger*
 //! says which requests are outstanding, and has one writer on each side, so neither side takes a lock or
-//! an atomic read-modify-write. A queue joins and leaves through the CQ's *door*, by a note in its *inbox*.
+//! an atomic read-modify-write.
 
-mod door;
-mod inbox;
+mod attachments;
 mod link;
 mod ordered;
+mod route;
 mod shared;
+mod unpolled;
 
-pub(crate) use door::Door;
-pub(crate) use inbox::{Inbox, Note, Queue, Receiver, Route, Supply, distance};
+pub(crate) use attachments::{Attachments, Locked};
 pub use link::CqHandle;
-pub(crate) use link::{CqShared, Membership};
+pub(crate) use link::{Attachment, CqShared};
 pub(crate) use ordered::OrderedLedger;
+pub(crate) use route::{Queue, Receiver, Route, SrqUser};
 pub(crate) use shared::{Poster, Returner, SrqLedger, Taken};
+pub(crate) use unpolled::{CqeBytes, CqeCopy, Unpolled};

@@ -79,10 +79,10 @@ impl OrderedLedger {
         (!is_outstanding).then(|| !self.has_failed.load(Relaxed))
     }
 
-    /// Ends every request, for a card that never will.
-    pub(crate) fn flush(&self) -> impl Iterator<Item = u64> {
-        self.note_failure();
-        std::iter::from_fn(|| self.complete_oldest())
+    /// The `wqe_index` of each request that has not completed, oldest first.
+    pub(crate) fn outstanding_indices(&self) -> impl Iterator<Item = u16> {
+        let tail = self.tail.0.load(Relaxed);
+        (0..self.head.0.load(Acquire).wrapping_sub(tail)).map(move |n| tail.wrapping_add(n) as u16)
     }
 
     #[inline(always)]

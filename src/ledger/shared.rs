@@ -32,9 +32,9 @@ impl SrqLedger {
         Self::new(depth, 0, |index| index + 1)
     }
 
-    /// All slots but the spare, slot `depth`, are posted.
+    /// No slot is posted yet.
     pub(crate) fn for_owned(depth: u32, srq_id: u64) -> Self {
-        Self::new(depth, srq_id, |_| POSTED_OWNED)
+        Self::new(depth, srq_id, |_| IDLE)
     }
 
     fn new(depth: u32, token: u64, state: impl Fn(u32) -> u32) -> Self {
@@ -81,11 +81,9 @@ pub(crate) enum Taken {
     Token(u64),
     /// The buffer of the SRQ with this id, which the caller may now lend.
     Buffer(u64),
-    /// An owned buffer that may or may not be the one that completed.
-    Doubtful,
 }
 
-/// The default has no slots, so it stands for an SRQ that does not exist.
+/// The poller's side of an SRQ. The default has no slots.
 #[derive(Default)]
 pub(crate) struct Returner {
     ledger: SrqLedger,
@@ -97,16 +95,12 @@ pub(crate) struct Returner {
 }
 
 impl Returner {
-    pub(crate) fn exists(&self) -> bool {
-        !self.ledger.0.is_empty()
-    }
-
-    /// Ends every receive that has a token, for a card that never will.
-    pub(crate) fn flush(&mut self) -> impl Iterator<Item = u64> {
-        (0..self.ledger.0.len()).filter_map(|index| match self.complete(index as u16, false)? {
-            Taken::Token(token) => Some(token),
-            Taken::Buffer(_) | Taken::Doubtful => None,
-        })
+    /// The slots that are posted with a token.
+    pub(crate) fn slots_with_tokens(&self) -> impl Iterator<Item = u16> {
+        (0..=u16::MAX)
+            .zip(&*self.ledger.0)
+            .filter(|(_, slot)| slot.state.load(Acquire) == POSTED)
+            .map(|(n, _)| n)
     }
 
     /// Starts fetching what completing slot `index`, and posting again, will touch.
@@ -120,10 +114,9 @@ impl Returner {
         [address(index), address(spare), self.poster_state, wqe].into_iter().for_each(prefetch);
     }
 
-    /// Ends the receive in slot `index`, if there is one. An owned buffer is left alone unless the
-    /// completion is `certain` to be its own: lent by mistake, it could change under its reader.
+    /// Ends the receive in slot `index`, if there is one.
     #[inline(always)]
-    pub(crate) fn complete(&mut self, index: u16, certain: bool) -> Option<Taken> {
+    pub(crate) fn complete(&mut self, index: u16) -> Option<Taken> {
         let slots = &*self.ledger.0;
         let slot = slots.get(usize::from(index))?;
         let state = slot.state.load(Acquire);
@@ -133,13 +126,11 @@ impl Returner {
             slot.state.store(IDLE, Relaxed);
             tail.state.store(index.into(), Release);
             Some(Taken::Token(token))
-        } else if state != POSTED_OWNED {
-            None
-        } else if certain {
+        } else if state == POSTED_OWNED {
             slot.state.store(IDLE, Relaxed);
             Some(Taken::Buffer(token))
         } else {
-            Some(Taken::Doubtful)
+            None
         }
     }
 }

@@ -37,8 +37,10 @@ const STATUS_FREE: u32 = 0x3 << 28;
 const MEMORY_IO: u32 = 1 << 17;
 const RIGHTS_SHIFT: u32 = 10;
 const IS_REGION: u32 = 1 << 8;
-/// In the PD word. Linux sets both bits on every region.
-const ENABLE_INVALIDATION: u32 = 3 << 24;
+/// In the PD word.
+const ENABLE_INVALIDATION: u32 = 1 << 25;
+/// In the PD word. Linux sets it on every region, so any peer can disable any. Here only fast regions have it.
+const ENABLE_REMOTE_INVALIDATION: u32 = 1 << 24;
 /// In the PD word, with the right to give remote access.
 const ENABLE_FAST_REGISTRATION: u32 = 3 << 27;
 
@@ -89,7 +91,7 @@ pub(super) fn reserve_for_fast_registration(pd: &ProtectionDomain, pages: u32) -
     let (hca, entries) = (pd.hca(), pages.next_power_of_two());
     let entry = MptEntry {
         flags: STATUS_FREE.into(),
-        pd: ENABLE_FAST_REGISTRATION.into(),
+        pd: (ENABLE_FAST_REGISTRATION | ENABLE_REMOTE_INVALIDATION).into(),
         mtt_entries: entries.into(),
         ..MptEntry::new_zeroed()
     };
@@ -100,7 +102,7 @@ pub(super) fn reserve_for_fast_registration(pd: &ProtectionDomain, pages: u32) -
 fn hand_over(pd: &ProtectionDomain, mut entry: MptEntry, mtt: Mtt) -> Result<(Object, u32)> {
     let hca = pd.hca();
     let number = hca.backed_number(&hca.pools.mpts, Kind::Mpt)?;
-    let (index, key) = (number.get(), number.get() << 8 | u32::from(number.lap()));
+    let (index, key) = (number.get(), number.get() << 8 | u32::from(number.next_tag()));
     let mut object = Object::new(hca, number);
     entry.flags |= U32::new(MEMORY_IO | IS_REGION);
     entry.key = key.rotate_right(8).into();

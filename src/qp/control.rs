@@ -1,6 +1,8 @@
 //! A QP's life: its number, its changes of state, and its end.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::context::{Fixed, Mailbox, Rings};
 use super::transition::Builder;
@@ -12,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::hca::{Object, Parent, Uar};
 use crate::icm::{Kind, Number};
 use crate::ids::Qpn;
-use crate::ledger::{CqHandle, Membership, Queue, Receiver, Route, Supply};
+use crate::ledger::{Attachment, CqHandle, Queue, Receiver, Route, SrqUser};
 use crate::mr::ProtectionDomain;
 use crate::srq::SrqHandle;
 
@@ -27,9 +29,11 @@ pub(crate) struct Control {
     /// As last set. The card may have moved on to the error state.
     state: QpState,
     port: u8,
-    pub(super) sends: Option<Membership>,
-    pub(super) receives: Option<Membership>,
-    groups: Vec<Gid>,
+    pub(super) sends: Option<Attachment>,
+    pub(super) receives: Option<Attachment>,
+    groups: BTreeSet<Gid>,
+    /// It takes WQEs from SRQs, and has been able to since it was last reset.
+    may_hold_srq_wqe: bool,
 }
 
 impl Control {
@@ -71,7 +75,8 @@ impl Control {
             port: 1,
             sends: None,
             receives: None,
-            groups: Vec::new(),
+            groups: BTreeSet::new(),
+            may_hold_srq_wqe: false,
         })
     }
 
@@ -87,19 +92,19 @@ impl Control {
                 "SRQ {srqn} is an XRC SRQ, which only XRC targets deliver to"
             )));
         }
-        let cq = &srq.0.membership.cq;
+        let cq = &srq.0.attachment.cq;
         self.fixed.srqn = Some(self.object.depend_on(&srq.0)?);
         self.fixed.receive_cqn = cq.0.object().number();
         let receiver =
-            Receiver { supply: Supply::Srq(srq.number()), takes_datagrams: self.role().is_datagram() };
+            Receiver::Srq(SrqUser { srqn: srq.number(), takes_datagrams: self.role().is_datagram() });
         // The SRQ has claimed the room already.
-        self.receives = Some(cq.join(Queue::SrqUser(self.fixed.qpn), Route::Receiver(receiver), 0)?);
+        self.receives = Some(cq.attach(Queue::Receiver(self.fixed.qpn), Route::Receiver(receiver), 0)?);
         Ok(())
     }
 
     pub(super) fn receive_on(&mut self, cq: &CqHandle, route: Route, depth: u32) -> Result<()> {
         self.fixed.receive_cqn = self.object.depend_on(&cq.0)?;
-        self.receives = Some(cq.join(Queue::Receiver(self.fixed.qpn), route, depth.into())?);
+        self.receives = Some(cq.attach(Queue::Receiver(self.fixed.qpn), route, depth.into())?);
         Ok(())
     }
 
@@ -121,7 +126,7 @@ impl Control {
             )));
         } else if !self.groups.contains(&group) {
             self.object.hca.multicast.attach(&self.object.hca.firmware, group, self.qpn())?;
-            self.groups.push(group);
+            self.groups.insert(group);
         }
         Ok(())
     }
@@ -131,7 +136,7 @@ impl Control {
             return Err(Error::Invalid(format!("QP {} is not attached to {group}", self.qpn())));
         }
         self.object.hca.multicast.detach(&self.object.hca.firmware, group, self.qpn())?;
-        self.groups.retain(|&other| other != group);
+        self.groups.remove(&group);
         Ok(())
     }
 
@@ -161,8 +166,7 @@ impl Control {
         let command = |opcode| Command::new(opcode, qpn.get());
         let mailbox = Builder::new(&self.fixed, &self.object.hca, attributes, to);
         let (command, mailbox) = match (self.state, to) {
-            // The firmware refuses to reset a QP that it does not have; then this does nothing.
-            (_, Reset) => return self.object.take_back().map(|()| self.state = Reset),
+            (_, Reset) => return self.reset(),
             (Reset, Init) => (command(RST2INIT_QP), mailbox.queues().partition()?.rights(false)),
             (Init, Init) => (command(INIT2INIT_QP), mailbox.partition()?.rights(false)),
             (Init, ReadyToReceive) => (command(INIT2RTR_QP), mailbox.path()?.peer()?.counter()?.rnr_timer()?),
@@ -178,25 +182,66 @@ impl Control {
             (from, _) => return Err(Error::Invalid(format!("QP {qpn} cannot go from {from} to {to}"))),
         };
         let mailbox = mailbox.finish();
+        if to == ReadyToReceive && (self.fixed.srqn.is_some() || self.fixed.xrc_domain != 0) {
+            self.object.hca.events.track_last_wqe(qpn);
+        }
         if self.state == Reset {
             self.object.hand_over(
                 command,
                 &mailbox,
                 Command::new(TO_RST_QP, qpn.get()).variant(WITHOUT_MAILBOX),
             )?;
-        } else {
-            self.object.hca.firmware.send(command, &mailbox)?;
+        } else if let Err(error) = self.object.hca.firmware.send(command, &mailbox)
+            && !(self.state == ReadyToReceive && to == ReadyToSend && self.has_failed())
+        {
+            return Err(error);
         }
         if to == Init {
             self.port = attributes.port;
         }
         if to == ReadyToReceive {
             self.fixed.remote_qpn = attributes.remote_qpn;
+            self.may_hold_srq_wqe = self.fixed.srqn.is_some() || self.fixed.xrc_domain != 0;
             if self.object.hca.icm.layout.ordinary_qps().contains(&self.object.number()) {
                 self.object.hca.events.watch_port(self.port);
             }
         }
         self.state = to;
+        Ok(())
+    }
+
+    /// A peer's bad message can end a QP as soon as it is ready to receive, and the card then refuses the next change.
+    /// The user learns of that as of any later message: from a CQE or an event.
+    fn has_failed(&self) -> bool {
+        self.query().is_ok_and(|status| status.state == QpState::Error)
+    }
+
+    /// The firmware refuses to reset a QP that it does not have; then this does nothing.
+    fn reset(&mut self) -> Result<()> {
+        self.flush_srq_wqe()?;
+        self.object.take_back().map(|()| self.state = QpState::Reset)
+    }
+
+    /// A QP holds a WQE of its SRQ from the first packet of a message to the last, and 2RST_QP completes nothing.
+    /// So, as IPoIB does, first go to the error state, and wait until the card says that the last WQE is done.
+    fn flush_srq_wqe(&mut self) -> Result<()> {
+        const PATIENCE: Duration = Duration::from_secs(1);
+        /// No source says that an XRC target raises the event. A card flushes one WQE in microseconds.
+        const TARGET_PATIENCE: Duration = Duration::from_micros(250);
+        let (hca, qpn) = (self.object.hca.clone(), self.qpn());
+        if self.may_hold_srq_wqe && !hca.events.claim_last_wqe(qpn) {
+            if self.state != QpState::Error {
+                self.modify(QpState::Error, &QpAttributes::default())?;
+            }
+            let patience = if self.fixed.srqn.is_some() { PATIENCE } else { TARGET_PATIENCE };
+            let probe =
+                || hca.firmware.health.so_far().map(|()| hca.events.claim_last_wqe(qpn).then_some(()));
+            if hca.firmware.platform.wait(patience, probe)?.is_none() && self.fixed.srqn.is_some() {
+                log::warn!("QP {qpn} never reported its last WQE, so its SRQ may have lost a buffer");
+            }
+        }
+        self.may_hold_srq_wqe = false;
+        hca.events.forget_last_wqe(qpn);
         Ok(())
     }
 
@@ -219,7 +264,11 @@ impl Drop for Control {
         for group in self.groups.clone() {
             self.detach(group).unwrap_or_else(|error| self.object.strand(error));
         }
+        if let Err(error) = self.flush_srq_wqe() {
+            self.object.hca.events.forget_last_wqe(self.qpn());
+            self.object.hca.firmware.spoil(error);
+        }
         let number = self.object.close().map(Arc::new);
-        self.sends.iter().chain(&self.receives).for_each(|membership| membership.leave(number.clone()));
+        self.sends.iter().chain(&self.receives).for_each(|attachment| attachment.detach(number.clone()));
     }
 }

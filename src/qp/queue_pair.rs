@@ -13,7 +13,8 @@ pub(crate) trait Controlled {
 /// What every kind of queue pair can do.
 ///
 /// Dropping a QP discards the completions of its own queues that have not been polled. Receives from an
-/// SRQ belong to that SRQ, and are still delivered.
+/// SRQ belong to that SRQ, and are still delivered. One that was half received when its QP was dropped or reset
+/// completes as flushed, so the SRQ loses no buffer.
 #[expect(private_bounds, reason = "the trait is sealed")]
 pub trait QueuePair: Controlled {
     /// The number that the peer connects to.

@@ -14,7 +14,7 @@ use crate::dma::{PAGE, Record, WorkRing};
 use crate::error::{Error, PostError, Result};
 use crate::hca::Hca;
 use crate::icm::Number;
-use crate::ledger::{CqHandle, Queue, Receiver, Route, Supply};
+use crate::ledger::{CqHandle, Queue, Receiver, Route};
 use crate::mr::{Destination, FastRegion, Pending, Piece, ProtectionDomain, RemoteAddress};
 use crate::sync::lock;
 
@@ -86,7 +86,7 @@ impl Queues {
             blueflame,
             control.qpn(),
         );
-        control.sends = Some(cq.join(
+        control.sends = Some(cq.attach(
             Queue::Sender(control.qpn()),
             Route::Sender(sends.ledger.clone()),
             shape.depth.into(),
@@ -148,9 +148,13 @@ impl Queues {
         piece: Piece<'_>,
     ) -> Result<RemoteAddress> {
         self.release_registrations();
-        let (binding, pending) = fast.prepare(self.control.object(), self.control.qpn(), piece)?;
+        let (binding, mut pending, registration) =
+            fast.prepare(self.control.object(), self.control.qpn(), piece)?;
         let request = SendRequest::new(token, opcode::REGISTER, Payload::Register(&binding), None);
-        self.post_for_region(&request, pending, |pending| fast.commit(&binding, pending))?;
+        let (registrations, index) = self.post_for_region(&request)?;
+        fast.commit(&binding);
+        pending.hold(registration);
+        lock(&registrations).push_back((index, pending));
         Ok(binding.remote)
     }
 
@@ -159,22 +163,18 @@ impl Queues {
         let pending = fast.prepare_invalidation(self.control.object(), self.control.qpn())?;
         let request =
             SendRequest::new(token, opcode::INVALIDATE, Payload::Invalidate { key: fast.key() }, None);
-        self.post_for_region(&request, pending, |_| ())
+        let (registrations, index) = self.post_for_region(&request)?;
+        lock(&registrations).push_back((index, pending));
+        Ok(())
     }
 
-    fn post_for_region(
-        &mut self,
-        request: &SendRequest<'_>,
-        pending: Pending,
-        posted: impl FnOnce(&Pending),
-    ) -> Result<()> {
+    /// Gives the place for what the request holds, and its index.
+    fn post_for_region(&mut self, request: &SendRequest<'_>) -> Result<(Arc<Registrations>, u32)> {
         let (qpn, index) = (self.control.qpn(), self.sends.head);
         let unable = || Error::Invalid(format!("QP {qpn} was created without fast registration"));
         let registrations = self.registrations.clone().ok_or_else(unable)?;
         self.post(request, &Transport::Reliable { flags: 0 })?;
-        posted(&pending);
-        lock(&registrations).push_back((index, pending));
-        Ok(())
+        Ok((registrations, index))
     }
 
     /// Lets go of what completed requests for fast regions were holding.
@@ -193,10 +193,7 @@ impl Drop for Queues {
 }
 
 fn own_route(queue: &ReceiveQueue, role: Role) -> Route {
-    Route::Receiver(Receiver {
-        supply: Supply::Own(queue.ledger.clone()),
-        takes_datagrams: role.is_datagram(),
-    })
+    Route::Receiver(Receiver::Own { ledger: queue.ledger.clone(), takes_datagrams: role.is_datagram() })
 }
 
 /// Requests that share one doorbell, which rings when this is dropped.

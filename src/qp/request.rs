@@ -46,6 +46,17 @@ impl<'a> SendRequest<'a> {
         Self { token, opcode, payload, remote, word: 0, signaled: true, solicited: false, fenced: false }
     }
 
+    /// Exactly as in rdma-core's `mlx4_post_send`: inline data, a read, or a write of no bytes. Those need nothing
+    /// more from host memory before they can leave. Nor does an empty send, but no card is known to take one so.
+    #[inline(always)]
+    pub(super) fn suits_blueflame(&self) -> bool {
+        match self.payload {
+            Payload::Inline([]) | Payload::Gather([]) => self.remote.is_some(),
+            Payload::Inline(_) | Payload::Scatter(_) => true,
+            _ => false,
+        }
+    }
+
     /// Sends `buffers` as one message. The card reads them at some time before the request completes.
     #[inline(always)]
     pub fn gather(token: u64, buffers: &'a [Source]) -> Self {
@@ -106,6 +117,7 @@ impl<'a> SendRequest<'a> {
     }
 
     /// Makes a send also end the access that the peer gave under `key` with a [`FastRegion`](crate::FastRegion).
+    /// This driver lets no other key be invalidated from afar.
     #[inline(always)]
     pub fn invalidate(self, key: u32) -> Self {
         let opcode = if matches!(self.opcode, SEND | SEND_INVALIDATE) { SEND_INVALIDATE } else { NONSENSE };

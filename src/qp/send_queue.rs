@@ -176,12 +176,11 @@ impl SendQueue {
         Ok(())
     }
 
-    /// Tells the card of one request. As in rdma-core, BlueFlame is for those that need nothing more from host
-    /// memory before they can leave.
+    /// Tells the card of one request.
     #[inline(always)]
     pub(super) fn announce(&mut self, request: &SendRequest<'_>) {
-        if let (Payload::Inline(_) | Payload::Scatter(_), Some(register)) =
-            (request.payload, &mut self.blueflame)
+        if request.suits_blueflame()
+            && let Some(register) = &mut self.blueflame
         {
             std::hint::cold_path();
             let index = self.head.wrapping_sub(1);

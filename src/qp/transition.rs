@@ -38,6 +38,9 @@ const RESPONDER_IGNORES_CREDITS: u32 = 1 << 4;
 const DEFAULT_SCHEDULE_QUEUE: u8 = 0x83;
 const QP0_SCHEDULE_QUEUE: u8 = 0x3f;
 const FAST_REGISTRATION: u32 = 1 << 11;
+/// Beside the RoCE mode. Linux gives it to every QP that may register, so it is not known that one can without.
+/// No descriptor can name that key.
+const RESERVED_LKEY: u8 = 1 << 4;
 const NO_COUNTER: u8 = 0xff;
 const ROCE_V2: u8 = 2 << 6;
 /// In a path's flags.
@@ -87,6 +90,7 @@ impl<'a> Builder<'a> {
     /// What the card reads only when it first gets the QP.
     pub(super) fn queues(mut self) -> Self {
         self.context.xrc_domain = self.fixed.xrc_domain.into();
+        self.context.roce_mode = if self.fixed.fast_registration { RESERVED_LKEY } else { 0 };
         self.context.translation = self.fixed.translation;
         self.context.record = self.fixed.receive_ring.map_or(0, |(_, record)| record).into();
         self

@@ -13,7 +13,7 @@ use crate::error::{Result, check_range};
 use crate::hca::{Object, Parent};
 use crate::icm::{Kind, Translation};
 use crate::ids::Srqn;
-use crate::ledger::{CqHandle, Membership, Queue, Route, SrqLedger};
+use crate::ledger::{Attachment, CqHandle, Queue, Route, SrqLedger};
 use crate::mr::{ProtectionDomain, Region};
 
 layout! {
@@ -44,7 +44,7 @@ pub(crate) enum Scope<'a> {
 /// Lives for as long as the SRQ's handle, or any QP that receives from it.
 pub(crate) struct SrqShared {
     object: Object,
-    pub(crate) membership: Membership,
+    pub(crate) attachment: Attachment,
     pub(crate) is_xrc: bool,
     depth: u32,
 }
@@ -58,7 +58,7 @@ impl Parent for SrqShared {
 impl Drop for SrqShared {
     /// First stop the card. Cleaning any earlier would miss a message that lands in between.
     fn drop(&mut self) {
-        self.membership.leave(self.object.close().map(Arc::new));
+        self.attachment.detach(self.object.close().map(Arc::new));
     }
 }
 
@@ -77,14 +77,6 @@ pub struct SrqStatus {
 pub struct SrqHandle(pub(crate) Arc<SrqShared>);
 
 debug_by!(SrqHandle: number);
-
-/// What an SRQ's handle points to. A table of handles is then small, and the poller knows where `list` is.
-#[repr(C)]
-pub(super) struct Parts<T> {
-    pub(super) list: WqeList,
-    pub(super) handle: SrqHandle,
-    pub(super) buffers: T,
-}
 
 /// The shape of a new SRQ.
 pub(super) struct Plan<'a> {
@@ -110,13 +102,15 @@ impl<'a> Plan<'a> {
         Ok(Self { pd, cq, scope, depth, buffers })
     }
 
-    /// Gives the card an SRQ with nothing posted. `owned` stays registered for as long as that exists.
+    /// Gives the card an SRQ. `owned` stays registered for as long as that exists.
+    ///
+    /// `place` puts the list where it will stay, and gives that address too, for the poller to prefetch.
     pub(super) fn create<T>(
         &self,
         ledger: SrqLedger,
         owned: Option<&Region>,
-        buffers: T,
-    ) -> Result<Box<Parts<T>>> {
+        place: impl FnOnce(WqeList) -> Result<(T, usize)>,
+    ) -> Result<(T, SrqHandle)> {
         let hca = self.pd.hca();
         let mut object = Object::new(hca, hca.backed_number(&hca.pools.srqs, Kind::Srq)?);
         let (number, srqn) = (object.number(), Srqn::from_word(object.number()));
@@ -145,22 +139,19 @@ impl<'a> Plan<'a> {
         object.list_as(Subject::Srq, number, mtt.place());
         object.hold((mtt, record.clone()));
         let wqes = memory.at(0, 0).addr().get();
-        let list = WqeList::new(WorkRing::new(memory, 0, slots, stride), record, ledger);
+        let ring = WorkRing::new(memory, 0, slots, stride);
+        let (list, address) = place(WqeList::new(ring, record, ledger.clone()))?;
 
-        let parts = Box::<Parts<T>>::new_uninit();
-        let membership = self.cq.join(
-            queue,
-            Route::Srq(list.ledger.returner(parts.as_ptr().addr(), wqes, stride as u32)),
-            self.depth.into(),
-        )?;
+        let route = Route::Srq(ledger.returner(address, wqes, stride as u32));
+        let attachment = self.cq.attach(queue, route, self.depth.into())?;
         let mut shared =
-            SrqShared { object, membership, is_xrc: matches!(self.scope, Scope::Xrc(_)), depth: self.depth };
+            SrqShared { object, attachment, is_xrc: matches!(self.scope, Scope::Xrc(_)), depth: self.depth };
         shared.object.hand_over(
             Command::new(SW2HW_SRQ, number),
             &context,
             Command::take_back(HW2SW_SRQ, number),
         )?;
-        Ok(Box::write(parts, Parts { list, handle: SrqHandle(Arc::new(shared)), buffers }))
+        Ok((list, SrqHandle(Arc::new(shared))))
     }
 }
 

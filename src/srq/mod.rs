@@ -5,10 +5,12 @@
 
 mod context;
 mod owned;
+mod repost;
 mod tokens;
 mod wqe;
 
 pub(crate) use context::Scope;
 pub use context::{SrqHandle, SrqStatus};
 pub use owned::{ForeignTicket, OwnedSrq, OwnedSrqConfig, RepostBatch, Ticket};
+pub(crate) use repost::repost_dropped;
 pub use tokens::{ReceiveBatch, Srq, SrqConfig};

@@ -1,20 +1,18 @@
 //! Receiving without a copy: an SRQ that owns one buffer for each slot, and lends it between a completion
 //! and its repost. That is the only time at which the card is known not to write it.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::context::{Parts, Plan};
-use super::wqe::Appender;
+use super::context::Plan;
+use super::repost::{OwnedList, Posting, new_id, repost_dropped};
+use super::wqe::WqeList;
 use super::{Scope, SrqHandle};
 use crate::dma::{CACHE_LINE, DmaBuf};
 use crate::error::{BoundsError, Error, Result, check_range};
 use crate::ids::Srqn;
 use crate::ledger::{CqHandle, SrqLedger};
 use crate::mr::{ProtectionDomain, Region};
-
-/// An srqn is reused, and another device has the same ones. An id is never used twice.
-static NEXT_ID: AtomicU64 = AtomicU64::new(0);
 
 /// The size of an [`OwnedSrq`].
 #[derive(Clone, Copy, Debug)]
@@ -32,9 +30,10 @@ impl OwnedSrqConfig {
 
 /// The right to read one received message, and then to post its buffer again.
 ///
-/// It can be kept for any time, or sent to another thread. If it is dropped, its SRQ has one buffer fewer.
+/// It can be kept for any time, or sent to another thread. Dropping it posts the buffer too, but
+/// [`OwnedSrq::repost`] is far faster: a drop takes locks, and may make a system call.
 #[derive(Debug)]
-#[must_use = "the buffer stays out of use until the ticket is reposted"]
+#[must_use = "the message can be read only through its ticket"]
 pub struct Ticket {
     srq_id: u64,
     slot: u32,
@@ -49,12 +48,20 @@ impl Ticket {
     }
 
     #[inline(always)]
-    fn spend(self, appender: &mut Appender<'_>) -> Result<(), ForeignTicket> {
-        if !appender.post_owned(self.srq_id, self.slot) {
+    fn spend(self, posting: &mut Posting<'_>) -> Result<(), ForeignTicket> {
+        let ticket = ManuallyDrop::new(self);
+        if !posting.post(ticket.srq_id, ticket.slot) {
             std::hint::cold_path();
-            return Err(ForeignTicket(self));
+            return Err(ForeignTicket(ManuallyDrop::into_inner(ticket)));
         }
         Ok(())
+    }
+}
+
+impl Drop for Ticket {
+    #[inline(always)]
+    fn drop(&mut self) {
+        repost_dropped(self.srq_id, self.slot);
     }
 }
 
@@ -76,9 +83,13 @@ impl From<ForeignTicket> for Error {
 /// Each of its completions gives a [`Ticket`], which lends the message as a slice and is spent to repost.
 /// [`OwnedSrq::new`] makes a plain one, and [`XrcDomain::owned_srq`](crate::XrcDomain::owned_srq) one that
 /// XRC initiators address by number. It is dropped as an [`Srq`](crate::Srq) is.
-pub struct OwnedSrq(Box<Parts<Buffers>>);
+pub struct OwnedSrq {
+    list: OwnedList,
+    buffers: Box<Buffers>,
+}
 
 struct Buffers {
+    handle: SrqHandle,
     srq_id: u64,
     bytes_each: u32,
     /// No descriptor of it exists but those in the WQEs, and it grants no remote access.
@@ -106,27 +117,35 @@ impl OwnedSrq {
         let depth = plan.depth;
         // The spare slot has a buffer too: a repost makes the spare the last posted WQE, and itself the spare.
         let region = Region::new(pd, buffer_offset(depth + 1, buffer_bytes))?;
-        let srq_id = NEXT_ID.fetch_add(1, Relaxed);
-        let buffers = Buffers { srq_id, bytes_each: buffer_bytes, memory: region.memory.clone() };
-        let mut parts = plan.create(SrqLedger::for_owned(depth, srq_id), Some(&region), buffers)?;
-        for slot in 0..=depth {
-            let buffer = region.destination(buffer_offset(slot, buffer_bytes), buffer_bytes as usize)?;
-            parts.list.fill(slot, &[buffer]);
-        }
-        let mut appender = parts.list.appender();
-        (1..=depth).for_each(|successor| appender.append(successor, None));
-        appender.announce();
-        Ok(Self(parts))
+        let srq_id = new_id();
+        let fill = |mut list: WqeList| {
+            for slot in 0..=depth {
+                list.fill(
+                    slot,
+                    &[region.destination(buffer_offset(slot, buffer_bytes), buffer_bytes as usize)?],
+                );
+            }
+            let list = OwnedList::new(srq_id, list);
+            let address = list.address();
+            Ok((list, address))
+        };
+        let (mut list, handle) = plan.create(SrqLedger::for_owned(depth, srq_id), Some(&region), fill)?;
+        let mut posting = list.start_posting();
+        (1..=depth).for_each(|successor| _ = posting.post(srq_id, successor));
+        posting.announce();
+        drop(posting);
+        let buffers = Buffers { handle, srq_id, bytes_each: buffer_bytes, memory: region.memory.clone() };
+        Ok(Self { list, buffers: Box::new(buffers) })
     }
 
     /// Its number.
     pub fn number(&self) -> Srqn {
-        self.0.handle.number()
+        self.buffers.handle.number()
     }
 
     /// For its limit event, and for querying it.
     pub fn handle(&self) -> &SrqHandle {
-        &self.0.handle
+        &self.buffers.handle
     }
 
     /// The message that `ticket` stands for, where the card put it.
@@ -153,7 +172,7 @@ impl OwnedSrq {
     #[inline]
     #[allow(unsafe_code)]
     pub fn payload<'a>(&'a self, ticket: &'a Ticket) -> Result<&'a [u8]> {
-        let (len, &Buffers { srq_id, bytes_each, ref memory }) = (ticket.len as usize, &self.0.buffers);
+        let (len, &Buffers { srq_id, bytes_each, ref memory, .. }) = (ticket.len as usize, &*self.buffers);
         if ticket.srq_id != srq_id {
             return Err(Error::Invalid(FOREIGN_TICKET.into()));
         } else if ticket.len > bytes_each {
@@ -162,7 +181,7 @@ impl OwnedSrq {
         let start = memory.at(buffer_offset(ticket.slot, bytes_each), len);
         // SAFETY: `self` keeps the bytes mapped. Only the card writes them, and only while the slot is
         // posted. The slot's one ticket shows that it has completed, and is borrowed, so it cannot be
-        // spent to post the slot again.
+        // spent or dropped to post the slot again.
         Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), len) })
     }
 
@@ -172,16 +191,18 @@ impl OwnedSrq {
     /// If the ticket is another SRQ's.
     #[inline(always)]
     pub fn repost(&mut self, ticket: Ticket) -> Result<(), ForeignTicket> {
-        let mut appender = self.0.list.appender();
-        ticket.spend(&mut appender)?;
-        appender.announce();
+        let mut posting = self.list.start_posting();
+        ticket.spend(&mut posting)?;
+        posting.announce();
         Ok(())
     }
 
     /// Starts a run of reposts that the card is told of together.
     #[inline(always)]
     pub fn batch(&mut self) -> RepostBatch<'_> {
-        RepostBatch(self.0.list.appender().proof_against_leaks())
+        let mut posting = self.list.start_posting();
+        posting.proof_against_leaks();
+        RepostBatch(posting)
     }
 }
 
@@ -193,15 +214,20 @@ fn buffer_offset(slot: u32, buffer_bytes: u32) -> usize {
 
 impl AsRef<SrqHandle> for OwnedSrq {
     fn as_ref(&self) -> &SrqHandle {
-        &self.0.handle
+        &self.buffers.handle
     }
 }
 
 debug_by!(OwnedSrq: number);
 
 /// Reposts that reach the card when this is dropped. If it is leaked, its SRQ takes no more tickets.
-#[derive(Debug)]
-pub struct RepostBatch<'a>(Appender<'a>);
+pub struct RepostBatch<'a>(Posting<'a>);
+
+impl std::fmt::Debug for RepostBatch<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RepostBatch").finish_non_exhaustive()
+    }
+}
 
 impl RepostBatch<'_> {
     /// Like [`OwnedSrq::repost`].

@@ -1,7 +1,7 @@
 //! The SRQ of verbs: the user posts buffers, each with a token that its completion returns.
 
-use super::context::{Parts, Plan};
-use super::wqe::Appender;
+use super::context::Plan;
+use super::wqe::{Appender, WqeList};
 use super::{Scope, SrqHandle};
 use crate::error::{PostError, Result};
 use crate::ids::Srqn;
@@ -34,7 +34,14 @@ impl SrqConfig {
 ///
 /// Dropping it discards its completions that have not been polled, and no others. A plain SRQ lives on
 /// until its QPs have been dropped too.
-pub struct Srq(Box<Parts<()>>);
+pub struct Srq(Box<Parts>);
+
+/// Boxed, so that a table of SRQs is small, and the poller knows where `list` is.
+#[repr(C, align(64))]
+struct Parts {
+    list: WqeList,
+    handle: SrqHandle,
+}
 
 impl Srq {
     /// Creates a plain SRQ. The receives of all its QPs complete on `cq`.
@@ -53,7 +60,10 @@ impl Srq {
         config: SrqConfig,
     ) -> Result<Self> {
         let plan = Plan::new(pd, cq, scope, config.depth, config.max_buffers)?;
-        plan.create(SrqLedger::for_tokens(plan.depth), None, ()).map(Self)
+        let parts = Box::<Parts>::new_uninit();
+        let place = |list| Ok((list, parts.as_ptr().addr()));
+        let (list, handle) = plan.create(SrqLedger::for_tokens(plan.depth), None, place)?;
+        Ok(Self(Box::write(parts, Parts { list, handle })))
     }
 
     /// Its number.
@@ -81,7 +91,9 @@ impl Srq {
     /// Starts a run of receives that the card is told of together.
     #[inline(always)]
     pub fn batch(&mut self) -> ReceiveBatch<'_> {
-        ReceiveBatch(self.0.list.appender().proof_against_leaks())
+        let mut appender = self.0.list.appender();
+        appender.proof_against_leaks();
+        ReceiveBatch(appender)
     }
 }
 

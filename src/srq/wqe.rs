@@ -30,13 +30,13 @@ struct Position {
     posted: u32,
 }
 
-/// All that a post needs, in one cache line.
-#[repr(align(64))]
+/// All that a post needs, in 56 bytes. The ring comes last, and ends with what only keeps its memory.
+#[repr(C)]
 pub(super) struct WqeList {
-    ring: WorkRing<MIN_STRIDE>,
-    record: Record,
     position: Position,
-    pub(super) ledger: SrqLedger,
+    ledger: SrqLedger,
+    record: Record,
+    ring: WorkRing<MIN_STRIDE>,
 }
 
 const _: () = assert!(size_of::<WqeList>() == 64);
@@ -81,9 +81,8 @@ impl Appender<'_> {
     /// For one that a user holds, and could leak. The list then takes no more posts, where a stale position
     /// would have the card write to buffers that are lent.
     #[inline(always)]
-    pub(super) fn proof_against_leaks(self) -> Self {
+    pub(super) fn proof_against_leaks(&mut self) {
         self.home.next = u32::MAX;
-        self
     }
 
     #[inline(always)]
@@ -112,7 +111,7 @@ impl Appender<'_> {
 
     /// Counts the next WQE as posted, with `successor` as the one after it, and with `buffers` if they change.
     #[inline(always)]
-    pub(super) fn append(&mut self, successor: u32, buffers: Option<&[Destination]>) {
+    fn append(&mut self, successor: u32, buffers: Option<&[Destination]>) {
         let mut wqe = self.slots.get(self.at.next);
         wqe.put(offset_of!(Link, next), &U16::new(successor as u16));
         if let Some(buffers) = buffers {

@@ -235,3 +235,56 @@ fn a_registrar_that_cannot_be_rebuilt_fails_its_callers() {
     );
     assert!(!bystander.is_stale());
 }
+
+#[test]
+fn a_peer_can_invalidate_only_a_fast_region() {
+    let rig = Rig::new();
+    for access in [RemoteAccess::empty(), WRITE] {
+        let (mut pair, region) = (Pair::new(&rig), Region::with_access(rig.pd(), 8, access).unwrap());
+        pair.owner.post_receive(0, &[]).unwrap();
+        pair.peer.post(SendRequest::inline(0, &[]).invalidate(region.key())).unwrap();
+        assert!(rig.next(&mut pair.peer_cq).status().is_err());
+
+        let mut pair = Pair::new(&rig);
+        pair.peer.post_receive(0, &[region.destination(0, 8).unwrap()]).unwrap();
+        pair.owner.post(SendRequest::gather(0, &[region.source(0, 8).unwrap()])).unwrap();
+        assert_eq!(pair.finish(), Ok(Operation::Send));
+    }
+}
+
+#[test]
+fn a_reused_number_goes_on_from_its_last_tag() {
+    let rig = Rig::with(OpenOptions::new().profile(Profile::default().regions(1)));
+    let region = rig.region(8);
+    for registrations in [0, 1, 255] {
+        let (mut pair, mut fast) = (Pair::new(&rig), FastRegion::new(rig.pd(), 1).unwrap());
+        for _ in 0..registrations {
+            pair.register(&mut fast, region.piece(0, 8, WRITE));
+            pair.invalidate(&mut fast);
+        }
+        let last = fast.key();
+        drop((fast, pair));
+        let heir = (0..1000).map(|_| rig.region(8).key()).find(|key| key >> 8 == last >> 8).unwrap();
+        assert_eq!(heir as u8, (last as u8).wrapping_add(1));
+    }
+}
+
+#[test]
+fn memory_is_held_until_a_request_that_must_come_later_succeeds() {
+    let rig = Rig::new();
+    let (mut stalled, mut other, mut fast) =
+        (Pair::new(&rig), Pair::new(&rig), FastRegion::new(rig.pd(), 1).unwrap());
+    let idle = rig.device().usage().dma_bytes;
+    stalled.owner.modify(QpState::Drained, &QpAttributes::default()).unwrap();
+    rig.expect_event(Event::SendQueueDrained(stalled.owner.number()));
+    stalled.owner.register(0, &mut fast, rig.region(8).piece(0, 8, WRITE)).unwrap();
+    // This overtakes the registration, on another QP.
+    other.invalidate(&mut fast);
+    stalled.owner.modify(QpState::ReadyToSend, &QpAttributes::default()).unwrap();
+    assert_eq!(stalled.finish(), Ok(Operation::Register));
+    [&mut stalled, &mut other].into_iter().for_each(|pair| pair.owner.reset().unwrap());
+    assert!(rig.device().usage().dma_bytes > idle);
+
+    Registrar::new(rig.pd(), &rig.device().port(1).unwrap()).unwrap().invalidate(&mut fast).unwrap();
+    assert_eq!(rig.device().usage().dma_bytes, idle);
+}

@@ -150,10 +150,9 @@ fn a_length_beyond_the_buffer_is_not_lent() {
     cqe[8..12].copy_from_slice(&srq.number().get().to_be_bytes());
     (cqe[1], cqe[23], cqe[31]) = (0x80, 9, 0x01);
     rig.card().script().write_cqe(cq.number(), cqe).unwrap();
-    assert_fails(
-        srq.payload(&cq.poll().unwrap().unwrap().into_ticket().unwrap()),
-        "do not fit in a buffer of 8",
-    );
+    // The card never took this WQE, so it must not be posted again.
+    let ticket = std::mem::ManuallyDrop::new(cq.poll().unwrap().unwrap().into_ticket().unwrap());
+    assert_fails(srq.payload(&ticket), "do not fit in a buffer of 8");
 }
 
 #[test]
@@ -207,4 +206,26 @@ fn what_the_card_will_not_let_go_of_stays_out_of_use() {
         }
         assert_fails(rig.close(), command);
     }
+}
+
+#[test]
+fn after_a_crash_a_dropped_queues_flushed_work_is_discarded() {
+    let mut rig = Rig::model("");
+    let (domain, mut cq) = (rig.domain(), rig.cq(15));
+    let mut plain = Srq::new(rig.pd(), &cq, SrqConfig::new(2)).unwrap();
+    let mut qp = RcQp::new(rig.pd(), &cq, Receives::own(&cq, 2), SendQueueConfig::new(1)).unwrap();
+    qp.connect(&rig.to(&qp)).unwrap();
+    for token in 0..2 {
+        plain.post(token, &[]).unwrap();
+        qp.post_receive(token, &[]).unwrap();
+    }
+    let (xrc, kept) = (rig.srq(&domain, &cq, 0..2), rig.srq(&domain, &cq, 10..12));
+    rig.card().inject("fatal=now".parse().unwrap());
+    rig.wait(|| rig.device().check_health().err());
+    assert_eq!(rig.next(&mut cq).qpn(), qp.number());
+    drop((qp, plain, xrc));
+    let left: Vec<_> = std::iter::from_fn(|| cq.poll().unwrap()).map(|done| done.token()).collect();
+    assert_eq!(left, [10, 11]);
+    drop((kept, cq, domain));
+    rig.close().unwrap_err();
 }

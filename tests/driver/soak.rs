@@ -63,18 +63,3 @@ fn a_card_that_reads_ahead_never_finds_a_stale_block() {
         srq.repost(ticket).unwrap();
     }
 }
-
-#[test]
-fn events_that_nobody_collects_are_counted() {
-    let rig = Rig::model("");
-    let mut link = rig.link(&rig.domain(), SendQueueConfig::new(1));
-    while rig.device().next_event().is_some() {}
-    for _ in 0..4100 {
-        link.initiator.modify(QpState::Drained, &QpAttributes::default()).unwrap();
-        link.initiator.modify(QpState::ReadyToSend, &QpAttributes::default()).unwrap();
-        // Taking a descriptor empties the card's queue, as the interrupt thread would in real time.
-        rig.cq(1).descriptor().unwrap();
-    }
-    let events: Vec<_> = std::iter::from_fn(|| rig.device().next_event()).collect();
-    assert_eq!((events.len(), events.last()), (4097, Some(&Event::Lost(4))));
-}

@@ -69,15 +69,17 @@ fn work(device: &Device) -> Result<()> {
 }
 
 /// Gives the first error, once the card has been seen to be clean.
-fn run(locator: &Locator, options: &OpenOptions) -> Result<()> {
+fn run(locator: &Locator, options: OpenOptions, management: bool) -> Result<()> {
     let card = locator.model().unwrap();
     let start = card.now();
-    let outcome = options.open(locator).and_then(|device| {
+    let outcome = options.management(management).open(locator).and_then(|device| {
         let outcome = work(&device);
         // An object's memory goes with its number, so the driver must still count all that the card has.
         let (held, kept) = (card.census(), device.usage());
+        // QP0 and QP1 of each port have fixed numbers, which the driver does not count.
+        let special_qps = if management { 4 } else { 0 };
         let pairs = [
-            (held.qps, kept.qps + 4),
+            (held.qps, kept.qps + special_qps),
             (held.srqs, kept.srqs),
             (held.cqs, kept.cqs),
             (held.mpts, kept.regions),
@@ -91,11 +93,11 @@ fn run(locator: &Locator, options: &OpenOptions) -> Result<()> {
 
 /// Also checks that no rule was broken, and that the card is good for another run.
 fn run_with(fault: &str, (model, management): (&str, bool)) -> Result<()> {
-    let (locator, options) =
-        (stepped(&format!("{model},{fault}")), OpenOptions::new().management(management));
-    let outcome = run(&locator, &options);
+    let locator = stepped(&format!("{model},{fault}"));
+    let outcome = run(&locator, OpenOptions::new(), management);
     if outcome.is_err() {
-        run(&locator, &options).unwrap_or_else(|error| panic!("after {fault}: {error}"));
+        run(&locator, OpenOptions::new(), management)
+            .unwrap_or_else(|error| panic!("after {fault}: {error}"));
     }
     assert_left_clean(&locator);
     outcome
@@ -105,12 +107,12 @@ fn run_with(fault: &str, (model, management): (&str, bool)) -> Result<()> {
 fn commands((model, management): (&str, bool)) -> Vec<(&'static str, u32)> {
     let seen = Arc::new(Mutex::new((Vec::new(), HashMap::new())));
     let log = seen.clone();
-    let options = OpenOptions::new().management(management).trace(move |event| {
+    let options = OpenOptions::new().trace(move |event| {
         if let (trace::Event::Command { name, .. }, (all, counts)) = (event, &mut *log.lock().unwrap()) {
             all.push((*name, *counts.entry(*name).and_modify(|count| *count += 1).or_insert(1)));
         }
     });
-    run(&stepped(model), &options).unwrap();
+    run(&stepped(model), options, management).unwrap();
     seen.lock().unwrap().0.clone()
 }
 
@@ -130,10 +132,10 @@ fn each_command_fails_and_hangs() {
         }
     }
     println!("{cases} failed or hung commands, of which {} did not end the run", survived.len());
-    // Linux carries on after this too.
+    // Linux carries on after these too.
     survived.sort();
     survived.dedup();
-    assert_eq!(survived, ["fail=MOD_STAT_CFG"]);
+    assert_eq!(survived, ["fail=MOD_STAT_CFG", "fail=SENSE_PORT"]);
 }
 
 #[test]
@@ -146,12 +148,9 @@ fn each_dma_buffer_and_mapping_is_refused() {
             (cases, nth) = (cases + 1, nth + 1);
         }
         // The run that passed has no such allocation: the fault is still waiting when a second one starts.
-        let (locator, options) =
-            (stepped(&format!("{},{kind}={nth}", set_up.0)), OpenOptions::new().management(set_up.1));
-        assert!(
-            run(&locator, &options).is_ok() && run(&locator, &options).is_err(),
-            "{kind}={nth} was ignored"
-        );
+        let locator = stepped(&format!("{},{kind}={nth}", set_up.0));
+        let [first, second] = [(); 2].map(|()| run(&locator, OpenOptions::new(), set_up.1));
+        assert!(first.is_ok() && second.is_err(), "{kind}={nth} was ignored");
     }
     println!("{cases} refused DMA buffers and mappings");
 }
@@ -165,9 +164,8 @@ fn corrupt_entries_and_replies_are_survived() {
         for (nth, seed) in (1..=count).flat_map(|nth| (0..seeds).map(move |seed| (nth, seed))) {
             let (model, management) = SET_UPS[seed % SET_UPS.len()];
             let options = format!("{model},corrupt={what}@{nth},seed={seed}");
-            let outcome = std::panic::catch_unwind(|| {
-                run(&stepped(&options), &OpenOptions::new().management(management))
-            });
+            let outcome =
+                std::panic::catch_unwind(|| run(&stepped(&options), OpenOptions::new(), management));
             noticed += usize::from(outcome.expect(&options).is_err());
             cases += 1;
         }

@@ -187,16 +187,16 @@ fn bug_7_every_part_of_an_entry_is_checked() {
 }
 
 #[test]
-fn bug_7_an_error_entry_never_lends_a_buffer_that_is_still_posted() {
+fn bug_7_an_error_entry_is_checked_like_any_other() {
     let rig = Rig::model("");
     let (domain, mut cq) = (rig.domain(), rig.cq(3));
     let srq = domain.owned_srq(rig.pd(), &cq, OwnedSrqConfig::new(1, 8)).unwrap();
-    write_cqe(&rig, &cq, RECEIVE_ERROR, TARGET, srq.number().get(), 0);
-    let failed = cq.poll().unwrap().unwrap();
-    assert_eq!(failed.status().unwrap_err().syndrome, Syndrome::LocalLength);
-    assert!(failed.into_ticket().is_none());
+    let srqn = srq.number().get();
+    write_cqe(&rig, &cq, RECEIVE_ERROR, TARGET, srqn + 1, 0);
+    assert!(matches!(cq.poll(), Err(BadCompletion::UnknownSrq { .. })));
+    write_cqe(&rig, &cq, RECEIVE_ERROR, TARGET, srqn, 1);
+    assert!(matches!(cq.poll(), Err(BadCompletion::SrqSlotNotPosted { .. })));
 
-    // The entry's srqn was garbage, and the slot's real message comes later.
     rig.link(&domain, SendQueueConfig::new(1)).send(srq.number(), b"real");
     assert_eq!(srq.payload(&rig.next(&mut cq).into_ticket().unwrap()).unwrap(), b"real");
 }
@@ -223,7 +223,7 @@ fn bug_8_an_srqn_is_reused_last_and_never_while_entries_name_it() {
 
 /// The wraps at 2^24, 2^31 and 2^32 are tested beside the cleaning loop.
 #[test]
-fn bug_9_moved_entries_stay_valid_wherever_the_ring_wraps() {
+fn bug_9_cleaning_spares_the_others_wherever_the_ring_wraps() {
     for size in [CqeSize::Bytes32, CqeSize::Bytes64] {
         let rig = Rig::on(stepped(""), OpenOptions::new().cqe_size(size));
         let (domain, mut cq) = (rig.domain(), rig.cq(7));

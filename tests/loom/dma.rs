@@ -37,6 +37,7 @@ impl Record {
 #[derive(Clone, Default)]
 pub(crate) struct EntryRing(Arc<[AtomicU64; 8]>);
 
+pub(crate) const ENTRY_BYTES: usize = 32;
 /// The QP of every entry. A receive's is an XRC target.
 pub(crate) const QPN: u8 = 1;
 pub(crate) const RECEIVE: u8 = 0x01;
@@ -52,19 +53,16 @@ impl EntryRing {
         self.0.len() as u32
     }
 
-    pub(crate) fn is_written(&self, index: u32) -> bool {
-        self.get::<()>(index).is_some()
+    pub(crate) fn get<T: FromBytes>(&self, index: u32) -> Option<(&T, u8)> {
+        self.copy_out(index).map(|cqe| (&*Box::leak(Box::new(T::read_from_prefix(&cqe).unwrap().0)), cqe[31]))
     }
 
-    pub(crate) fn get<T: FromBytes>(&self, index: u32) -> Option<(T, u8)> {
+    pub(crate) fn copy_out(&self, index: u32) -> Option<[u8; ENTRY_BYTES]> {
         let [is_written, kind, srqn, slot] = (self.0[index as usize].load(Relaxed) as u32).to_be_bytes();
         barrier::after_reads();
-        let mut cqe = [0; 32];
+        let mut cqe = [0; ENTRY_BYTES];
         (cqe[1], cqe[3], cqe[0x0b], cqe[0x19]) = (if kind == RECEIVE { 0x80 } else { 0 }, QPN, srqn, slot);
-        (is_written == 1).then(|| (T::read_from_prefix(&cqe).unwrap().0, kind))
-    }
-
-    pub(crate) fn move_entry(&mut self, from: u32, to: u32) {
-        self.0[to as usize].store(self.0[from as usize].load(Relaxed), Relaxed);
+        cqe[31] = kind;
+        (is_written == 1).then_some(cqe)
     }
 }

@@ -14,13 +14,15 @@ mod driver {
     pub(crate) mod error;
     pub(crate) mod ids;
     pub(crate) mod stage;
+    pub(crate) mod table;
 
     pub(crate) mod ledger {
-        mod door;
-        mod inbox;
+        mod attachments;
         mod ordered;
+        mod route;
         mod shared;
-        pub(crate) use {door::*, inbox::*, ordered::*, shared::*};
+        mod unpolled;
+        pub(crate) use {attachments::*, ordered::*, route::*, shared::*, unpolled::*};
     }
 
     pub(crate) mod qp {
@@ -34,12 +36,11 @@ mod driver {
     }
 
     pub(crate) mod cq {
-        mod clean;
         mod completion;
         mod cqe;
         mod poll;
         mod routes;
-        pub(crate) use {completion::Completion, poll::Consumer};
+        pub(crate) use {completion::Completion, poll::Consumer, routes::queue_of};
     }
 }
 
@@ -70,6 +71,8 @@ mod prefetch {
 }
 
 mod srq {
+    pub(crate) fn repost_dropped(_srq_id: u64, _slot: u32) {}
+
     pub(crate) struct Ticket;
 
     impl Ticket {

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
-use crate::cq::Consumer;
+use crate::cq::{Consumer, queue_of};
 use crate::dma::{EntryRing, QPN, RECEIVE, Record, SEND};
 use crate::icm::Number;
 use crate::ids::{Qpn, Srqn};
-use crate::ledger::{Door, OrderedLedger, Queue, Route, SrqLedger};
+use crate::ledger::{Attachments, OrderedLedger, Queue, Route, SrqLedger, Unpolled};
 use crate::sync::AtomicBool;
 
 struct Owner {
-    door: Arc<Door>,
+    attachments: Arc<Attachments>,
     ring: EntryRing,
     written: u32,
 }
@@ -33,7 +33,7 @@ impl Owner {
     /// A new SRQ of one receive, which completes at once.
     fn deliver_to_new_srq(&mut self, srqn: u8, token: u64) -> SrqLedger {
         let ledger = SrqLedger::for_tokens(1);
-        self.door.join(srq(srqn), Route::Srq(ledger.returner(0, 0, 0)), 1).unwrap();
+        self.attachments.attach(srq(srqn), Route::Srq(ledger.returner(0, 0, 0)), 1).unwrap();
         ledger.poster().post(0, token).unwrap();
         self.complete(RECEIVE, srqn, 0);
         ledger
@@ -48,10 +48,11 @@ fn check<S: 'static, T: 'static>(
 ) {
     loom::model(move || {
         let (ring, record) = (EntryRing::default(), Record::default());
-        let door = Arc::new(Door::new(0, ring.clone(), record.clone(), false));
-        let mut consumer = Consumer::new(ring.clone(), record, door.clone());
-        let mut poll = || consumer.poll().unwrap().map(|completion| completion.token());
-        let mut owner = Owner { door, ring, written: 0 };
+        let attachments =
+            Arc::new(Attachments::new(0, Unpolled::new(ring.clone(), queue_of), record.clone(), false));
+        let mut consumer = Consumer::new(ring.clone(), record, attachments.clone());
+        let mut poll = || consumer.poll(|| false).unwrap().map(|completion| completion.token());
+        let mut owner = Owner { attachments, ring, written: 0 };
         let state = before(&mut owner);
         let thread = loom::thread::spawn(move || during(&mut owner, state));
         let mut tokens: Vec<_> = [poll(), poll()].into_iter().flatten().collect();
@@ -82,7 +83,7 @@ fn a_removed_srq_takes_only_its_own_entry_and_leaves_none_to_its_successor() {
         },
         |owner, ()| {
             let is_free = Arc::new(AtomicBool::new(false));
-            owner.door.leave(srq(REMOVED as u8), 1, Some(Arc::new(Number(is_free.clone()))));
+            owner.attachments.detach(srq(REMOVED as u8), None, 1, Some(Arc::new(Number(is_free.clone()))));
             is_free.load(Acquire).then(|| owner.deliver_to_new_srq(REMOVED as u8, SUCCESSOR)).is_some()
         },
         |is_reused, tokens| {
@@ -114,14 +115,14 @@ fn a_reset_send_queue_never_takes_an_old_entry_for_a_new_request() {
     check(
         |owner| {
             let ledger = Arc::new(OrderedLedger::new(2, 0));
-            owner.door.join(sender(), Route::Sender(ledger.clone()), 2).unwrap();
+            owner.attachments.attach(sender(), Route::Sender(ledger.clone()), 2).unwrap();
             ledger.post(0, 1);
             owner.complete(SEND, 0, 0);
             ledger
         },
         |owner, old| {
             let ledger = Arc::new(OrderedLedger::new(2, old.outstanding()));
-            owner.door.restart(sender(), Route::Sender(ledger.clone()));
+            owner.attachments.restart(sender(), Route::Sender(ledger.clone()));
             ledger.post(0, 2);
             owner.complete(SEND, 0, 0);
         },

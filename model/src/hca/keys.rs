@@ -245,11 +245,12 @@ impl Hca {
         Ok(())
     }
 
-    /// Invalidates a key, if its region has the permission in `right`. A free region stays free.
+    /// Invalidates a key, if its region allows that at all, and has the permission in `right`. A free region stays free.
     pub fn invalidate(&mut self, pd: u32, key: u32, right: Field) -> Checked<()> {
         let index = self.mpt_index(key);
         let region = self.objects.mpts.get_mut(index).filter(|region| {
             mpt::PD.get32(*region) == pd
+                && mpt::INVALIDATE.is_set(*region)
                 && right.is_set(*region)
                 && !mpt::PHYSICAL.is_set(*region)
                 && (mpt::STATUS.get32(*region) == FREE || mpt::KEY.get32(*region) == key.rotate_right(8))

@@ -1,0 +1,118 @@
+//! A poller's table of queues, by their 24-bit numbers.
+//!
+//! An array over the whole range would cost each CQ as much as the device has queues, so this one follows its own
+//! count. Numbers are dealt in order, so their low bits mostly differ: those choose a place, which holds the whole
+//! number to check. Linux masks without that check, and can take a wrong number for another.
+
+use rustc_hash::FxHashMap;
+
+const VACANT: u32 = u32::MAX;
+/// How many places for each entry it may grow to, for numbers that were dealt to several CQs in turn.
+const MOST_SPREAD: usize = 8;
+
+#[derive(Default)]
+pub(crate) struct Table<T> {
+    /// A power of two of them, or none.
+    places: Box<[(u32, T)]>,
+    /// The entries that found their place taken.
+    displaced: FxHashMap<u32, T>,
+    len: usize,
+}
+
+impl<T: Default> Table<T> {
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    fn index(&self, number: u32) -> usize {
+        number as usize & self.places.len().wrapping_sub(1)
+    }
+
+    /// What is in the place of `number`, whoever's it is. That is good enough for a prefetch.
+    #[inline(always)]
+    pub(crate) fn guess(&self, number: u32) -> Option<&T> {
+        self.places.get(self.index(number)).map(|(_, value)| value)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, number: u32) -> Option<&mut T> {
+        match self.places.get_mut(self.index(number)) {
+            Some((found, value)) if *found == number => Some(value),
+            _ => find_displaced(&mut self.displaced, number),
+        }
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
+        let placed = self.places.iter().filter(|(number, _)| *number != VACANT);
+        placed
+            .map(|(number, value)| (*number, value))
+            .chain(self.displaced.iter().map(|(&n, value)| (n, value)))
+    }
+
+    /// Adds or replaces an entry, or with `None` removes it.
+    pub(crate) fn set(&mut self, number: u32, value: Option<T>) {
+        self.len -= usize::from(self.remove(number).is_some());
+        if let Some(value) = value {
+            self.place(number, value);
+            self.len += 1;
+        }
+        let (len, places) = (self.len, self.places.len());
+        if len > places || places > 4 * MOST_SPREAD * len {
+            self.rebuild(if len == 0 { 0 } else { len.next_power_of_two() });
+        } else if self.displaced.len() > len / 4 && places < MOST_SPREAD * len {
+            self.rebuild(2 * places);
+        }
+    }
+
+    fn remove(&mut self, number: u32) -> Option<T> {
+        match self.places.get_mut(self.index(number)) {
+            Some(place) if place.0 == number => Some(std::mem::replace(place, (VACANT, T::default())).1),
+            _ => self.displaced.remove(&number),
+        }
+    }
+
+    fn place(&mut self, number: u32, value: T) {
+        match self.places.get_mut(self.index(number)) {
+            Some(place) if place.0 == VACANT => *place = (number, value),
+            _ => drop(self.displaced.insert(number, value)),
+        }
+    }
+
+    fn rebuild(&mut self, places: usize) {
+        let vacant = (0..places).map(|_| (VACANT, T::default())).collect();
+        let placed = std::mem::replace(&mut self.places, vacant).into_iter().filter(|(n, _)| *n != VACANT);
+        placed.chain(std::mem::take(&mut self.displaced)).for_each(|(n, value)| self.place(n, value));
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn find_displaced<T>(displaced: &mut FxHashMap<u32, T>, number: u32) -> Option<&mut T> {
+    displaced.get_mut(&number)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_finds_exactly_its_entries_in_memory_that_follows_their_count() {
+        for step in [1, 2, 3, 8, 64, 4096] {
+            let mut table = Table::default();
+            let numbers: Vec<u32> = (0..1000).map(|n| 0x40 + n * step).collect();
+            numbers.iter().for_each(|&number| table.set(number, Some(!number)));
+            assert!(step > 8 || table.displaced.len() <= 250, "a step of {step} displaced most");
+            for (gone, &number) in numbers.iter().enumerate() {
+                assert_eq!((table.len(), table.iter().count()), (1000 - gone, 1000 - gone));
+                assert!(table.places.len() <= 32 * table.len());
+                assert_eq!(table.get_mut(number | 1 << 23), None);
+                assert_eq!(table.get_mut(number).copied(), Some(!number));
+                table.set(number, None);
+                assert_eq!(table.get_mut(number), None);
+            }
+            assert_eq!((table.places.len(), table.displaced.capacity()), (0, 0));
+        }
+    }
+}
