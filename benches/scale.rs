@@ -11,10 +11,21 @@ use mlx4_vfio::*;
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Each is measured at this size and at a tenth of it.
-const KINDS: [(&str, usize); 4] =
-    [("srqs", 65_536), ("qps", 65_536), ("regions", 65_536), ("region-bytes", 4 << 30)];
+const KINDS: [(&str, usize); 9] = [
+    ("srqs", 65_536),
+    ("qps", 65_536),
+    ("regions", 65_536),
+    ("region-bytes", 4 << 30),
+    ("cq-for-each-qp", 8000),
+    ("cq-for-each-srq", 8000),
+    ("drain-after-drops", 16_000),
+    ("drop-while-draining", 16_000),
+    ("fast-registrations", 8000),
+];
 const MOST_GROWTH: f64 = 12.0;
 const RUNS: usize = 9;
+/// Enough of the model's time for one small message.
+const SETTLE: Duration = Duration::from_micros(100);
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn main() -> ExitCode {
@@ -44,31 +55,130 @@ fn memory(device: &Device) -> Result<f64> {
     Ok(kib / 1024.0 + device.usage().dma_bytes as f64 / f64::from(1 << 20))
 }
 
+struct Rig {
+    cq: CompletionQueue,
+    domain: XrcDomain,
+    pd: ProtectionDomain,
+    device: Device,
+}
+
+/// What has been set up, as the way to take it down.
+type Teardown = Box<dyn FnOnce(&mut Rig) -> Result>;
+
+impl Rig {
+    fn set_up(&mut self, kind: &str, size: usize) -> Result<Teardown> {
+        match kind {
+            "drain-after-drops" => self.receives_of_dropped_qps(size),
+            "drop-while-draining" => self.qps_with_unpolled_sends(size),
+            "fast-registrations" => self.queued_registrations(size as u32),
+            _ => {
+                let count = if kind == "region-bytes" { 1 } else { size };
+                let objects = (0..count).map(|_| self.object(kind, size)).collect::<Result<Vec<_>>>()?;
+                // The poller's table is part of both.
+                assert!(self.cq.poll()?.is_none());
+                Ok(Box::new(|_| {
+                    drop(objects);
+                    Ok(())
+                }))
+            }
+        }
+    }
+
+    fn object(&self, kind: &str, size: usize) -> Result<Box<dyn Send>> {
+        let (pd, cq) = (&self.pd, &self.cq);
+        Ok(match kind {
+            "srqs" => Box::new(self.domain.srq(pd, cq, SrqConfig::new(15))?),
+            "qps" => {
+                let mut qp = XrcInitiator::new(pd, cq, SendQueueConfig::new(15))?;
+                qp.connect(&QpAttributes::to(1, qp.number())).map(|()| Box::new(qp))?
+            }
+            "regions" => Box::new(Region::new(pd, 4096)?),
+            "region-bytes" => Box::new(Region::new(pd, size)?),
+            _ => {
+                let mut cq = self.device.completion_queue(2)?;
+                let queue: Box<dyn Send> = match kind {
+                    "cq-for-each-qp" => {
+                        Box::new(RcQp::new(pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(1))?)
+                    }
+                    _ => Box::new(self.domain.srq(pd, &cq, SrqConfig::new(1))?),
+                };
+                assert!(cq.poll()?.is_none());
+                Box::new((queue, cq))
+            }
+        })
+    }
+
+    fn looped_qp<'a>(&'a self, receives: impl Into<Receives<'a>>, sends: SendQueueConfig) -> Result<RcQp> {
+        let mut qp = RcQp::new(&self.pd, &self.cq, receives, sends)?;
+        qp.connect(&QpAttributes::to(1, qp.number()).remote_access(RemoteAccess::WRITE))?;
+        Ok(qp)
+    }
+
+    fn next(&mut self) -> Result<Completion> {
+        let completion = self.cq.wait(TIMEOUT)?.ok_or("a completion is missing")?;
+        Ok(completion.status().map(|()| completion)?)
+    }
+
+    /// Each QP takes one message from an SRQ and is dropped. The teardown polls those.
+    fn receives_of_dropped_qps(&mut self, count: usize) -> Result<Teardown> {
+        let mut srq = Srq::new(&self.pd, &self.cq, SrqConfig::new(count as u32))?;
+        for token in 0..count as u64 {
+            srq.post(token, &[])?;
+            let mut qp = self.looped_qp(&srq, SendQueueConfig::new(1))?;
+            qp.post(SendRequest::inline(0, &[]).signaled(false))?;
+            self.device.sleep(SETTLE);
+        }
+        Ok(Box::new(move |rig| {
+            (0..count as u64).try_for_each(|token| rig.next().map(|done| assert_eq!(done.token(), token)))?;
+            drop(srq);
+            Ok(())
+        }))
+    }
+
+    /// Each QP has a completion in each half of the CQ. The teardown drops it at the first, which cleans the second.
+    fn qps_with_unpolled_sends(&mut self, count: usize) -> Result<Teardown> {
+        let new = |_| self.looped_qp(Receives::own(&self.cq, 1), SendQueueConfig::new(2));
+        let mut qps = (0..count).map(new).collect::<Result<Vec<_>>>()?;
+        for index in (0..count).chain(0..count) {
+            qps[index].post(SendRequest::inline(0, &[]).write_to(RemoteAddress { address: 0, key: 0 }))?;
+            self.device.sleep(SETTLE);
+        }
+        Ok(Box::new(|rig| {
+            qps.into_iter().try_for_each(|qp| rig.next().map(|done| assert_eq!(done.qpn(), qp.number())))
+        }))
+    }
+
+    /// Registrations and invalidations of one key, all queued on one QP. The teardown polls them.
+    fn queued_registrations(&mut self, pairs: u32) -> Result<Teardown> {
+        let sends = SendQueueConfig::new(2 * pairs).fast_registration(true);
+        let mut qp = self.looped_qp(Receives::own(&self.cq, 1), sends)?;
+        let (region, mut fast) = (Region::new(&self.pd, 4096)?, FastRegion::new(&self.pd, 1)?);
+        for _ in 0..pairs {
+            qp.register(0, &mut fast, region.piece(0, 512, RemoteAccess::READ))?;
+            qp.invalidate(1, &mut fast)?;
+        }
+        Ok(Box::new(move |rig| {
+            (0..2 * pairs).try_for_each(|_| rig.next().map(drop))?;
+            drop((qp, fast));
+            Ok(())
+        }))
+    }
+}
+
 /// Prints the milliseconds of set-up and of teardown, and the MiB that were added.
 fn measure(kind: &str, size: usize) -> Result {
     let most = 1 << 16;
-    let profile = Profile::default().qps(most).srqs(most).regions(most).translations(4 * most);
+    let profile = Profile::default().qps(most).srqs(most).cqs(most / 4).regions(most).translations(4 * most);
     let device = OpenOptions::new().profile(profile).open(&"model:clock=virtual".parse()?)?;
-    let (pd, domain, mut cq) =
+    device.port(1)?.activate(1, TIMEOUT)?;
+    let (pd, domain, cq) =
         (device.protection_domain()?, device.xrc_domain()?, device.completion_queue(16 * most)?);
-    let (before, start) = (memory(&device)?, Instant::now());
-    let make = |_| -> Result<Box<dyn Send>> {
-        Ok(match kind {
-            "srqs" => Box::new(domain.srq(&pd, &cq, SrqConfig::new(15))?),
-            "qps" => {
-                let mut qp = XrcInitiator::new(&pd, &cq, SendQueueConfig::new(15))?;
-                qp.connect(&QpAttributes::to(1, qp.number())).map(|()| Box::new(qp))?
-            }
-            "regions" => Box::new(Region::new(&pd, 4096)?),
-            _ => Box::new(Region::new(&pd, size)?),
-        })
-    };
-    let objects = (0..if kind == "region-bytes" { 1 } else { size }).map(make).collect::<Result<Vec<_>>>()?;
-    // The poller's table is part of both.
-    assert!(cq.poll()?.is_none());
-    let (set_up, added, start) = (start.elapsed(), memory(&device)? - before, Instant::now());
-    drop(objects);
-    assert!(cq.poll()?.is_none());
+    let mut rig = Rig { cq, domain, pd, device };
+    let (before, start) = (memory(&rig.device)?, Instant::now());
+    let teardown = rig.set_up(kind, size)?;
+    let (set_up, added, start) = (start.elapsed(), memory(&rig.device)? - before, Instant::now());
+    teardown(&mut rig)?;
+    assert!(rig.cq.poll()?.is_none());
     println!("{} {} {added}", set_up.as_secs_f64() * 1e3, start.elapsed().as_secs_f64() * 1e3);
     Ok(())
 }
