@@ -192,9 +192,9 @@ impl Card {
         self.engine.sleep(time);
     }
 
-    /// The first 256 rules that the driver broke.
+    /// The rules that the driver broke: the first 256 that the card enforced, and the first 256 warnings.
     pub fn violations(&self) -> Vec<Violation> {
-        self.with(|device| device.hca.log.violations.clone())
+        self.with(|device| device.hca.log.violations.borrow().clone())
     }
 
     /// Sets who hears of the card's commands, resets, WQEs and broken rules.

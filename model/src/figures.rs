@@ -152,7 +152,7 @@ impl Figures {
         };
         let ms = |fast, real| Duration::from_millis(if options.real_timing { real } else { fast });
         let timing = Timing {
-            reset_starts: ms(2, 100),
+            reset_starts: if options.prompt_silence { Duration::ZERO } else { ms(2, 100) },
             reset_ends: ms(10, 800),
             run_fw: ms(2, if identity.third_generation { 2660 } else { 660 }),
             init_hca: ms(1, 550),

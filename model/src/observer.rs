@@ -1,8 +1,10 @@
 //! What the card tells an observer, and its record of broken rules.
 
-use crate::rules::{Failure, Violation};
+use std::cell::RefCell;
 
-/// How many broken rules a card remembers. The first ones explain the rest.
+use crate::rules::{Checked, Failure, Violation};
+
+/// How many refusals a card remembers, and how many warnings. The first ones explain the rest.
 const REMEMBERED: usize = 256;
 
 /// Something that a card is about to do, or has done.
@@ -69,7 +71,7 @@ pub enum Event<'a> {
         /// Its 32 bytes.
         cqe: &'a [u8],
     },
-    /// A broken rule.
+    /// A broken rule, which may be only a warning.
     Violation(&'a Violation),
 }
 
@@ -91,11 +93,33 @@ pub struct Sent<'a> {
 /// A function that gets each packet.
 pub type Tap = Box<dyn Fn(Sent<'_>) + Send + Sync>;
 
+/// What the card is working on, which a warning names.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Subject {
+    #[default]
+    Card,
+    Command(&'static str, u32),
+    Register(u8, u64),
+    Qp(u32),
+}
+
+impl std::fmt::Display for Subject {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Subject::Card => f.write_str("the card"),
+            Subject::Command(name, in_modifier) => write!(f, "{name} {in_modifier:#x}"),
+            Subject::Register(bar, offset) => write!(f, "BAR{bar} + {offset:#x}"),
+            Subject::Qp(qpn) => write!(f, "QP {qpn:#x}"),
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Log {
     pub observer: Option<Observer>,
     pub tap: Option<Tap>,
-    pub violations: Vec<Violation>,
+    pub violations: RefCell<Vec<Violation>>,
+    pub subject: Subject,
 }
 
 impl Log {
@@ -107,12 +131,23 @@ impl Log {
     }
 
     /// Records the failure if it is a broken rule.
-    pub fn record(&mut self, failure: Failure) {
+    pub fn record(&self, failure: Failure) {
         if let Failure::Broke(_, violation) = failure {
             self.tell(Event::Violation(&violation));
-            if self.violations.len() < REMEMBERED {
-                self.violations.push(*violation);
+            let mut violations = self.violations.borrow_mut();
+            let alike = violations.iter().filter(|other| other.is_warning == violation.is_warning);
+            if alike.count() < REMEMBERED {
+                violations.push(*violation);
             }
+        }
+    }
+
+    /// Records a broken rule as a warning, for a caller that goes on regardless.
+    #[inline]
+    pub fn warn<T>(&self, outcome: Checked<T>) {
+        if let Err(Failure::Broke(rule, mut violation)) = outcome {
+            violation.is_warning = true;
+            self.record(Failure::Broke(rule, violation).about(self.subject));
         }
     }
 }

@@ -39,8 +39,10 @@ pub struct Verdict {
     pub out_param: Option<u64>,
     /// Its output mailbox, if it has one.
     pub mailbox: Vec<u8>,
-    /// The rule that it broke.
+    /// The rule for which it was refused.
     pub violation: Option<Violation>,
+    /// The rules that it broke without being refused.
+    pub warnings: Vec<Violation>,
 }
 
 /// A card that takes commands from a trace. A trace has no MTTs and no rings, so the rules about those
@@ -107,16 +109,19 @@ impl Replay {
             mailbox.iter_mut().zip(input).for_each(|(into, from)| *into = *from);
             call.execute(hca, &mut self.qps, &mailbox)
         });
+        let warnings = hca.log.violations.take();
         match outcome.map_err(|failure| failure.about(call)) {
             Ok(reply) => Verdict {
                 status: status::OK,
                 out_param: reply.immediate,
                 mailbox: reply.mailbox,
                 violation: None,
+                warnings,
             },
             Err(failure) => Verdict {
                 status: failure.status(),
                 violation: if let Failure::Broke(_, violation) = failure { Some(*violation) } else { None },
+                warnings,
                 ..Verdict::default()
             },
         }

@@ -79,11 +79,13 @@ pub struct Violation {
     pub field: Option<String>,
     /// What the model found.
     pub detail: String,
+    /// No source shows that firmware enforces this, so the card went on.
+    pub is_warning: bool,
 }
 
 impl Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.rule, self.object)?;
+        write!(f, "{}{}: {}", if self.is_warning { "warning: " } else { "" }, self.rule, self.object)?;
         if let Some(field) = &self.field {
             write!(f, ", field {field}")?;
         }
@@ -143,7 +145,13 @@ impl Rule {
         let detail = detail.to_string();
         Failure::Broke(
             self,
-            Box::new(Violation { rule: self.name, object: String::new(), field: None, detail }),
+            Box::new(Violation {
+                rule: self.name,
+                object: String::new(),
+                field: None,
+                detail,
+                is_warning: false,
+            }),
         )
     }
 }
@@ -165,6 +173,17 @@ macro_rules! require {
 }
 pub(crate) use require;
 
+/// Like [`require`] for a rule that firmware is not known to enforce: the log gets a warning, and the card goes on.
+macro_rules! advise {
+    ($log:expr, $condition:expr, $($rest:tt)+) => {
+        $log.warn((|| {
+            $crate::rules::require!($condition, $($rest)+);
+            Ok(())
+        })())
+    };
+}
+pub(crate) use advise;
+
 /// The value of a field that must lie in `range`.
 pub(crate) fn ranged(bytes: &[u8], field: Field, range: RangeInclusive<u32>) -> Checked<u32> {
     let value = field.get32(bytes);
@@ -181,7 +200,7 @@ pub(crate) fn unmodelled(bytes: &[u8], fields: &[Field]) -> Checked<()> {
     Ok(())
 }
 
-/// Refuses bits that no field names, which is how a misplaced field usually shows.
+/// Finds bits that no field names, which is how a misplaced field usually shows.
 pub(crate) fn only_named_bits(layout: &Layout, bytes: &[u8]) -> Checked<()> {
     match layout.unnamed(bytes).first() {
         Some((offset, bits)) => Err(RESERVED_BITS.broken(format_args!(

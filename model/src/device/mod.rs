@@ -15,7 +15,7 @@ use crate::hca::{Hca, Timer};
 use crate::host::HostFaults;
 use crate::layout::command::Stage;
 use crate::layout::queue::event;
-use crate::observer::Event;
+use crate::observer::{Event, Subject};
 use crate::options::{Fault, Options};
 use crate::port::{Port, State};
 use crate::qp::Qps;
@@ -145,6 +145,7 @@ impl Device {
         if self.gone || self.dead && bar == 2 {
             return;
         }
+        self.hca.log.subject = Subject::Register(bar, offset);
         let outcome = self.check_access(bar).and_then(|()| {
             if bar == 0 { self.write_register(offset, from) } else { self.write_uar(offset, from) }
         });

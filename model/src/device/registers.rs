@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Device;
 use crate::figures::register::*;
 use crate::layout::command::hcr;
-use crate::rules::{self, Checked, require};
+use crate::rules::{self, Checked, advise, require};
 
 const ERROR_BUFFER_END: u64 = ERROR_BUFFER + 4 * ERROR_BUFFER_DWORDS;
 const HCR_END: u64 = HCR + hcr::SIZE as u64;
@@ -68,7 +68,8 @@ impl Device {
             OWNER if value == 0 => self.locks.owned = false,
             SEMAPHORE if value == 0 => self.locks.driver_holds_semaphore = false,
             RESET if value & 1 != 0 => {
-                require!(
+                advise!(
+                    self.hca.log,
                     !self.locks.stranger_holds_semaphore,
                     SEMAPHORE,
                     "a reset while someone else uses the flash"

@@ -9,9 +9,10 @@ use crate::hca::{Area, Class, Hca};
 use crate::layout::boot::{mad_demux, page, stat_cfg};
 use crate::layout::command::{Command, Op, Stage, hcr};
 use crate::layout::context::mgid;
+use crate::observer::Subject;
 use crate::options::Output;
 use crate::qp::Qps;
-use crate::rules::{self, Checked, only_named_bits, require};
+use crate::rules::{self, Checked, advise, only_named_bits, require};
 
 /// A command, as the command register holds it.
 #[derive(Clone, Copy, Debug)]
@@ -90,6 +91,7 @@ impl Call {
     pub fn execute(&self, hca: &mut Hca, qps: &mut Qps, input: &[u8]) -> Checked<Reply> {
         let command = self.command()?;
         let modifier = self.op_modifier;
+        hca.log.subject = Subject::Command(command.name, self.in_modifier);
         require!(
             command.stages.contains(&hca.stage),
             COMMAND_ORDER,
@@ -101,7 +103,11 @@ impl Call {
             COMMAND_PARAMETER in hcr::OP_MODIFIER,
             "it cannot be {modifier}"
         );
-        let has_output = command.output(modifier).is_some();
+        // iPXE gives HW2SW_MPT no mailbox, and does not set the modifier that says so.
+        let lacks_mailbox =
+            command.op == Op::Hw2SwMpt && modifier == 0 && self.out_param == 0 && !hca.bus.blind;
+        advise!(hca.log, !lacks_mailbox, COMMAND_PARAMETER in hcr::OUT_PARAM, "op modifier 0 needs a mailbox");
+        let has_output = command.output(modifier).is_some() && !lacks_mailbox;
         if has_output {
             check_mailbox(hca, self.out_param).map_err(|failure| failure.in_field(hcr::OUT_PARAM))?;
         }
@@ -149,7 +155,7 @@ impl Call {
             }
             Op::ModStatCfg if op_modifier == 2 => ports::guid(hca, number >> 8)?.into(),
             Op::ModStatCfg => {
-                only_named_bits(&stat_cfg::LAYOUT, input)?;
+                hca.log.warn(only_named_bits(&stat_cfg::LAYOUT, input));
                 rules::unmodelled(input, &[stat_cfg::LOG_PAGE_SIZE])?.into()
             }
             Op::ConfigDev if op_modifier == 1 => hca.settings.to_vec().into(),

@@ -56,8 +56,11 @@ pub(super) fn guid(hca: &mut Hca, number: u32) -> Checked<Vec<u8>> {
 pub(super) fn set(hca: &mut Hca, number: u32, mailbox: &[u8]) -> Checked<()> {
     let index = port_index(hca, number)?;
     require!(hca.options.port_kind(index) != PortKind::Ethernet, PORT_TYPE, "the port is Ethernet only");
-    only_named_bits(&set_port::LAYOUT, mailbox)?;
-    unmodelled(mailbox, &[set_port::SET_PKEY_TABLE_SIZE])?;
+    hca.log.warn(only_named_bits(&set_port::LAYOUT, mailbox));
+    // iPXE asks for one P_Key, one GID and the lowest speed. The port keeps all that it has.
+    for limit in [set_port::SET_PKEY_TABLE_SIZE, set_port::SET_GID_TABLE_SIZE, set_port::SET_SPEEDS] {
+        hca.log.warn(unmodelled(mailbox, &[limit]));
+    }
     let port = &mut hca.node.ports[index];
     require!(port.ethernet.is_none() || !port.is_enabled(), PORT_TYPE, "CLOSE_PORT must come first");
     let mut info = port.info;

@@ -13,7 +13,7 @@ use crate::layout::queue::{cq_error_event, cqe, cqe_opcode, cqe_timestamp, eqe, 
 use crate::observer::Event;
 use crate::options::Output;
 use crate::packet::MASK_24;
-use crate::rules::{self, Checked, Failure, only_named_bits, ranged, require, unmodelled};
+use crate::rules::{self, Checked, Failure, advise, only_named_bits, ranged, require, unmodelled};
 
 const RING: [Field; 3] = [cqc::MTT_ADDRESS, cqc::LOG_PAGE_SIZE, cqc::PAGE_OFFSET];
 const FILLER: u8 = 0xcc;
@@ -64,7 +64,7 @@ impl Hca {
     pub fn create_cq(&mut self, cqn: u32, mailbox: &[u8], prepared: bool) -> Checked<()> {
         require!(self.objects.cqs.get(cqn).is_none(), OBJECT_STATE, "the card already owns it");
         self.claim(Class::Cq, cqn)?;
-        only_named_bits(&cqc::LAYOUT, mailbox)?;
+        self.log.warn(only_named_bits(&cqc::LAYOUT, mailbox));
         unmodelled(mailbox, &[cqc::COLLAPSED, cqc::CONSUMER_INDEX, cqc::PRODUCER_INDEX])?;
         ranged(mailbox, cqc::STATUS, 0..=0)?;
         self.check_uar(mailbox, cqc::UAR)?;
@@ -85,11 +85,11 @@ impl Hca {
             let mut entry = [0; cqe::SIZE];
             for index in (0..ring.slots()).take_while(|_| !self.bus.blind) {
                 self.read_slot(ring, index, self.objects.profile.cqe.content as usize, &mut entry)?;
-                require!(
-                    cqe::OWNER.is_set(&entry),
-                    RING_OWNERSHIP,
-                    "entry {index} already looks like a completion"
-                );
+                let is_empty = cqe::OWNER.is_set(&entry);
+                advise!(self.log, is_empty, RING_OWNERSHIP, "entry {index} already looks like a completion");
+                if !is_empty {
+                    break;
+                }
             }
         } else {
             self.fill_ring(ring, 0, FILLER)?;
@@ -149,7 +149,7 @@ impl Hca {
 
     /// MODIFY_CQ with op modifier 1.
     pub fn moderate_cq(&mut self, cqn: u32, mailbox: &[u8]) -> Checked<()> {
-        only_named_bits(&cqc::LAYOUT, mailbox)?;
+        self.log.warn(only_named_bits(&cqc::LAYOUT, mailbox));
         let cq = self.objects.cqs.get_mut(cqn).ok_or_else(not_owned)?;
         [cqc::PERIOD, cqc::MAX_COUNT].iter().for_each(|field| field.copy(mailbox, &mut cq.context));
         Ok(())
@@ -157,7 +157,7 @@ impl Hca {
 
     /// MODIFY_CQ with op modifier 0. A marker ends the old ring; software moves what is before it.
     pub fn resize_cq(&mut self, cqn: u32, mailbox: &[u8]) -> Checked<()> {
-        only_named_bits(&cqc::LAYOUT, mailbox)?;
+        self.log.warn(only_named_bits(&cqc::LAYOUT, mailbox));
         let new = self.cq_ring(mailbox)?;
         let pending = self.pending(cqn)?;
         let cq = self.objects.cqs.get(cqn).ok_or_else(not_owned)?;
@@ -294,7 +294,12 @@ impl Hca {
         require!(matches!(command, 1 | 2), DOORBELL, "{command} is no way to arm CQ {cqn:#x}");
         // Linux writes the request to the record first. A later request may have replaced it by now.
         let recorded = self.bus.read_u32(cqc::DOORBELL_RECORD.get(&cq.context) + 4)? >> 24 & 0xf;
-        require!(matches!(recorded, 1 | 2), DOORBELL_RECORD, "CQ {cqn:#x} was armed, but not in its record");
+        advise!(
+            self.log,
+            matches!(recorded, 1 | 2),
+            DOORBELL_RECORD,
+            "CQ {cqn:#x} was armed, but not in its record"
+        );
         // The sequence number counts events from 1. With the one before, software has an event still to read.
         if cq.events > 0 && sequence == cq.events % 4 {
             return Ok(());

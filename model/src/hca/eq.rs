@@ -52,7 +52,7 @@ impl Hca {
     pub fn create_eq(&mut self, eqn: u32, mailbox: &[u8]) -> Checked<()> {
         require!(self.objects.eqs.get(eqn).is_none(), OBJECT_STATE, "the card already owns it");
         self.claim(Class::Eq, eqn)?;
-        only_named_bits(&eqc::LAYOUT, mailbox)?;
+        self.log.warn(only_named_bits(&eqc::LAYOUT, mailbox));
         unmodelled(
             mailbox,
             &[eqc::COALESCE, eqc::PERIOD, eqc::MAX_COUNT, eqc::CONSUMER_INDEX, eqc::PRODUCER_INDEX],

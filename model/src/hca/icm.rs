@@ -71,7 +71,7 @@ impl Hca {
         let mut lent = BTreeMap::new();
         let mut pages = BTreeMap::new();
         for entry in list.chunks_exact(page::SIZE) {
-            only_named_bits(&page::LAYOUT, entry)?;
+            self.log.warn(only_named_bits(&page::LAYOUT, entry));
             let size = PAGE << rules::ranged(entry, page::LOG_PAGES, 0..=31)?;
             let (address, iova) = (page::ICM_ADDRESS.get(entry), page::BUS_ADDRESS.in_place(entry));
             require!(

@@ -169,10 +169,11 @@ impl Hca {
         self.blank(layout).iter().zip(context).map(|(junk, byte)| junk | byte).collect()
     }
 
-    /// A protection domain that the driver may use.
+    /// A context's protection domain. iPXE's is far beyond those that a ConnectX-3 reports.
     pub fn check_pd(&self, context: &[u8], field: Field) -> Checked<u32> {
         let first = self.figures.cap(dev_cap::RESERVED_PDS);
-        ranged(context, field, first..=self.figures.count(dev_cap::LOG_MAX_PDS) - 1)
+        self.log.warn(ranged(context, field, first..=self.figures.count(dev_cap::LOG_MAX_PDS) - 1));
+        Ok(field.get32(context))
     }
 
     /// A doorbell page that the driver may use.

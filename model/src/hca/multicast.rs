@@ -43,7 +43,7 @@ impl Hca {
     /// WRITE_MCG.
     pub fn write_group(&mut self, index: u32, mailbox: &[u8]) -> Checked<()> {
         let entry = &mailbox[..self.group_size(index)?];
-        only_named_bits(&mcg::LAYOUT, entry)?;
+        self.log.warn(only_named_bits(&mcg::LAYOUT, entry));
         ranged(entry, mcg::NEXT, 0..=(1 << self.objects.profile.get(init_hca::LOG_MCGS)) - 1)?;
         ranged(entry, mcg::MEMBER_COUNT, 0..=members(entry).len() as u32)?;
         self.objects.groups.insert(index, entry.to_vec());

@@ -89,12 +89,13 @@ impl Hca {
         entries.try_for_each(|(entry, address)| self.bus.write(self.icm.translate(address)?, entry))
     }
 
-    /// WRITE_MTT.
+    /// WRITE_MTT, which takes a byte offset as iPXE gives it. Linux's indices go from a virtual function to
+    /// the host's driver, and never reach firmware.
     pub fn write_mtt(&self, mailbox: &[u8], count: u32) -> Checked<()> {
         let entries = write_mtt::ENTRIES.bytes(mailbox);
         let len = count as usize * MTT_SIZE as usize;
         require!(len <= entries.len(), COMMAND_PARAMETER, "{count} entries do not fit a mailbox");
-        self.store_mtts(write_mtt::FIRST.get(mailbox).saturating_mul(MTT_SIZE), &entries[..len])
+        self.store_mtts(write_mtt::FIRST.get(mailbox), &entries[..len])
     }
 
     /// Calls `each` with the bus address of every part of a range that lies in one page.

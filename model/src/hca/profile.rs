@@ -85,7 +85,7 @@ impl Hca {
     /// INIT_HCA.
     pub fn open(&mut self, mailbox: &[u8]) -> Checked<()> {
         let icm_size = self.icm_size()?;
-        only_named_bits(&init::LAYOUT, mailbox)?;
+        self.log.warn(only_named_bits(&init::LAYOUT, mailbox));
         ranged(mailbox, init::VERSION, 2..=2)?;
         let big_endian = cfg!(target_endian = "big").into();
         ranged(mailbox, init::BIG_ENDIAN_HOST, big_endian..=big_endian)?;
@@ -245,7 +245,8 @@ impl Hca {
     }
 }
 
-/// Checks that tables of these sizes are aligned, apart, and inside ICM.
+/// Checks that tables of these sizes are aligned, apart, and inside ICM. iPXE found that a ConnectX-2
+/// needs the alignment.
 fn check_placement(mailbox: &[u8], tables: &mut [(Field, u64)], icm_size: u64) -> Checked<()> {
     tables.sort_by_key(|(field, _)| field.in_place(mailbox));
     let mut previous: Option<(Field, u64)> = None;

@@ -231,14 +231,19 @@ layout! {
 layout! {
     /// The mailbox of SET_PORT for an InfiniBand port.
     set_port, 0x100 {
+        SET_SPEEDS = 0x00[28:28];
         SET_MTU_CAP = 0x00[22:22];
         SET_VL_CAP = 0x00[21:21];
         SET_PKEY_TABLE_SIZE = 0x00[20:20];
+        SET_GID_TABLE_SIZE = 0x00[19:19];
         MTU_CAP = 0x00[15:12];
         VL_CAP = 0x00[7:4];
+        SET_CAPABILITY_MASK = 0x00[1:1];
         RESET_QKEY_VIOLATIONS = 0x00[0:0];
         CAPABILITY_MASK = 0x04[31:0];
         PKEY_TABLE_SIZE = 0x28[31:16];
+        GID_TABLE_SIZE = 0x28[15:0];
+        SPEEDS = 0x70[7:4];
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::layout::ethernet::{port_general as general, roce_address};
+use crate::observer::Log;
 use crate::packet::{Frame, Gid};
 use crate::rules::{self, Checked, only_named_bits, ranged, require};
 
@@ -37,8 +38,8 @@ fn entry<T: Copy>(table: &[Option<T>], index: u64, name: &str) -> Checked<T> {
 
 impl Ethernet {
     /// The model's link loses nothing, so pausing has no effect.
-    pub fn set_general(&mut self, mailbox: &[u8], can_version_2: bool) -> Checked<()> {
-        only_named_bits(&general::LAYOUT, mailbox)?;
+    pub fn set_general(&mut self, log: &Log, mailbox: &[u8], can_version_2: bool) -> Checked<()> {
+        log.warn(only_named_bits(&general::LAYOUT, mailbox));
         if general::SET_ROCE_MODE.is_set(mailbox) {
             let most = if can_version_2 { BOTH_VERSIONS } else { 0 };
             self.has_version_2 = ranged(mailbox, general::ROCE_MODE, 0..=most)? == BOTH_VERSIONS;
@@ -61,9 +62,9 @@ impl Ethernet {
     }
 
     /// Entries of `size` bytes start with their GID.
-    pub fn set_addresses(&mut self, mailbox: &[u8], size: usize) -> Checked<()> {
+    pub fn set_addresses(&mut self, log: &Log, mailbox: &[u8], size: usize) -> Checked<()> {
         let address = |entry: &[u8]| {
-            only_named_bits(&roce_address::LAYOUT, entry)?;
+            log.warn(only_named_bits(&roce_address::LAYOUT, entry));
             let (gid, version) =
                 (Gid::read(roce_address::GID.bytes(entry)), roce_address::VERSION.get(entry));
             require!(matches!(version, 0 | 2), FIELD_RANGE in roce_address::VERSION, "{version} is no version");

@@ -11,8 +11,9 @@ use crate::layout::boot::{dev_cap, init_hca};
 use crate::layout::command::{Op, status};
 use crate::layout::context::{PRIMARY_PATH, modify_qp, path, qpc};
 use crate::layout::wqe::service;
+use crate::observer::Log;
 use crate::port::MAX_MTU;
-use crate::rules::{Checked, Failure, ranged, require, unmodelled};
+use crate::rules::{Checked, Failure, advise, ranged, require, unmodelled};
 
 // The bits of the optional mask.
 const ALTERNATE_PATH: u32 = 1 << 0;
@@ -134,14 +135,15 @@ fn is_raw(context: &[u8]) -> bool {
 
 impl Transition {
     /// The QP's context after this transition.
-    fn apply(&self, old: &[u8; qpc::SIZE], mask: u32, mailbox: &[u8]) -> Checked<[u8; qpc::SIZE]> {
+    fn apply(&self, log: &Log, old: &[u8; qpc::SIZE], mask: u32, mailbox: &[u8]) -> Checked<[u8; qpc::SIZE]> {
         let surplus = mask & !(self.implied | self.optional);
-        require!(
+        advise!(
+            log,
             surplus == 0,
             QP_OPTIONAL_MASK in modify_qp::OPTIONAL,
             "this transition does not take bits {surplus:#x}"
         );
-        let mut new = *old;
+        let (mask, mut new) = (mask & !surplus, *old);
         // `mlx4_en` gives the whole context each time, with no mask.
         if is_raw(mailbox) && (is_raw(old) || !qpc::SERVICE.is_set(old) && self.fields == AT_INIT) {
             unmodelled(mailbox, &[qpc::INLINE_RECEIVE, qpc::TUNNEL_MODE])?;
@@ -167,8 +169,9 @@ impl Transition {
 
 impl Qp {
     /// RST2INIT_QP.
-    pub(super) fn new(hca: &Hca, mask: u32, mailbox: &[u8], is_special: bool) -> Checked<Qp> {
-        let context = transition(Op::Rst2Init).apply(&[0; qpc::SIZE], mask, mailbox)?;
+    pub(super) fn new(hca: &Hca, number: u32, mask: u32, mailbox: &[u8], is_special: bool) -> Checked<Qp> {
+        let mut context = transition(Op::Rst2Init).apply(&hca.log, &[0; qpc::SIZE], mask, mailbox)?;
+        qpc::QPN.set(&mut context, number);
         let service = qpc::SERVICE.get(&context) as u8;
         let known = matches!(service, service::RC | service::UC | service::UD | service::XRC | service::MLX);
         require!(known, FIELD_RANGE in qpc::SERVICE, "{service} is no service type");
@@ -192,7 +195,7 @@ impl Qp {
                 OBJECT_MISSING in qpc::SRQN,
                 "the card does not own SRQ {srqn:#x}"
             );
-            ranged(&context, qpc::NO_CREDITS, 1..=1)?;
+            hca.log.warn(ranged(&context, qpc::NO_CREDITS, 1..=1));
         }
 
         let log_most = hca.figures.cap(dev_cap::LOG_MAX_QP_SIZE);
@@ -236,7 +239,7 @@ impl Qp {
             sq.check_prepared(hca)?;
         }
         Ok(Qp {
-            number: qpc::QPN.get32(&context),
+            number,
             state: State::Init,
             service,
             is_special,
@@ -283,10 +286,18 @@ impl Qp {
             require!(surprise, QP_TRANSITION, "the QP is in {:?}, not in {:?}", self.state, transition.from);
             return Err(Failure::Code(status::BAD_RESOURCE_STATE));
         }
-        let context = transition.apply(&self.context, mask, mailbox)?;
+        let context = transition.apply(&hca.log, &self.context, mask, mailbox)?;
+        ranged(&context, path::PORT.at(PRIMARY_PATH), 0..=hca.node.port_count as u32 - 1)?;
         if transition.to != State::Init && !self.is_raw {
             ranged(&context, qpc::MTU, 1..=MAX_MTU)?;
-            ranged(&context, qpc::LOG_MAX_MESSAGE, 8..=hca.figures.cap(dev_cap::LOG_MAX_MESSAGE))?;
+            if op == Op::Init2Rtr {
+                // iPXE gives 31.
+                hca.log.warn(ranged(
+                    &context,
+                    qpc::LOG_MAX_MESSAGE,
+                    8..=hca.figures.cap(dev_cap::LOG_MAX_MESSAGE),
+                ));
+            }
             ranged(
                 &context,
                 qpc::LOG_RESPONDER_READS,

@@ -6,7 +6,7 @@ use super::{Qp, State};
 use crate::hca::{Hca, Ring};
 use crate::layout::context::qpc;
 use crate::layout::wqe::control;
-use crate::rules::{Checked, require};
+use crate::rules::{Checked, advise, require};
 
 /// The card reads WQEs in blocks of this size, each of which is valid unless it is stamped.
 pub(super) const BLOCK: usize = 64;
@@ -79,7 +79,8 @@ impl SendQueue {
     /// Checks that nothing in a new ring looks like work.
     pub fn check_prepared(&mut self, hca: &Hca) -> Checked<()> {
         let slots = self.ring.slots();
-        require!(
+        advise!(
+            hca.log,
             slots > self.ahead,
             SEND_HEADROOM in qpc::LOG_SQ_SIZE,
             "the card reads {} of its {slots} slots ahead",
@@ -90,7 +91,13 @@ impl SendQueue {
         }
         // Linux stamps no slot of the largest size, since that size overflows the field that it stamps by.
         self.stamped &= self.ring.stride() < LARGEST_SLOT || self.first_dword(hca, 0, BLOCK)? == STAMP;
-        for index in 0..slots {
+        // Each slot is within reach by now, so only the first that looks like work can fail.
+        hca.log.warn(self.check_empty(hca));
+        Ok(())
+    }
+
+    fn check_empty(&self, hca: &Hca) -> Checked<()> {
+        for index in 0..self.ring.slots() {
             require!(!self.is_posted(hca, index)?, RING_OWNERSHIP, "send slot {index} already looks posted");
             for offset in (BLOCK..self.ring.stride()).step_by(BLOCK).filter(|_| self.stamped) {
                 let stamped = self.first_dword(hca, index, offset)? == STAMP;
@@ -145,12 +152,19 @@ impl SendQueue {
         }
         let spare = self.ahead + 1;
         let crowded = self.is_posted(hca, index.wrapping_add(self.ring.slots()).wrapping_sub(spare))?;
-        require!(!crowded, SEND_HEADROOM, "fewer than {spare} slots were left free behind WQE {index:#x}");
+        advise!(
+            hca.log,
+            !crowded,
+            SEND_HEADROOM,
+            "fewer than {spare} slots were left free behind WQE {index:#x}"
+        );
 
         let due = |old: &mut Prefetched| index.wrapping_sub(old.index) as i32 >= 0;
         for old in self.prefetched.extract_if(.., due).filter(|old| old.index == index) {
             let now = wqe.get(old.offset..).unwrap_or_default();
-            require!(
+            // iPXE never stamps a slot again.
+            advise!(
+                hca.log,
                 now.iter().zip(old.bytes).all(|(now, then)| *now == then),
                 STALE_PREFETCH,
                 "byte {} of WQE {index:#x} looked valid before it was written",
@@ -213,7 +227,8 @@ impl Qp {
             for (nth, unit) in posted.chunks_mut(16).enumerate() {
                 self.sq.read(hca, self.sq.next, nth * 16, unit)?;
             }
-            require!(
+            advise!(
+                hca.log,
                 posted == wqe,
                 DOORBELL,
                 "the BlueFlame WQE of QP {:#x} differs from the one in its ring",

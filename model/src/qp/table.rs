@@ -61,19 +61,20 @@ impl Qps {
                 .iter()
                 .for_each(|(_, field)| field.copy(&[0; rss::SIZE], &mut plain[QP_CONTEXT..]));
         }
-        only_named_bits(&modify_qp::LAYOUT, &plain)?;
+        hca.log.warn(only_named_bits(&modify_qp::LAYOUT, &plain));
         let (optional, context) = (modify_qp::OPTIONAL.get32(mailbox), &mailbox[QP_CONTEXT..]);
         match self.named(hca, qpn)? {
             Some(qp) => qp.modify(hca, op, optional, context, qpn != in_modifier),
             None => {
                 require!(op == Op::Rst2Init, QP_TRANSITION, "the QP is in RESET");
                 hca.claim(Class::Qp, slot(hca, qpn))?;
-                ranged(context, qpc::QPN, qpn..=qpn)?;
+                // iPXE leaves it 0.
+                hca.log.warn(ranged(context, qpc::QPN, qpn..=qpn));
                 let special =
                     hca.objects.special_qps.is_some_and(|base| (base..base + SPECIAL_BLOCK).contains(&qpn));
                 let mlx = qpc::SERVICE.get(context) == u64::from(service::MLX);
                 require!(!special || mlx, FIELD_RANGE in qpc::SERVICE, "a special QP must be of type MLX");
-                let qp = Qp::new(hca, optional, context, special)?;
+                let qp = Qp::new(hca, qpn, optional, context, special)?;
                 qp.hold_queues(hca, 1);
                 self.table.insert(slot(hca, qpn), Box::new(qp));
                 Ok(())

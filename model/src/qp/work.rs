@@ -7,9 +7,9 @@ use crate::layout::Field;
 use crate::layout::context::{mpt, qpc};
 use crate::layout::queue::{cqe, syndrome};
 use crate::layout::wqe::{self, atomic, control, data, invalidate, large_send, opcode, remote, service};
-use crate::observer::Event;
+use crate::observer::{Event, Subject};
 use crate::packet::{Atomic, Operation, Remote, Trailer};
-use crate::rules::{self, Checked, Failure, only_named_bits, require};
+use crate::rules::{self, Checked, Failure, advise, only_named_bits, require};
 
 #[derive(Default)]
 pub(super) struct Work {
@@ -163,7 +163,8 @@ fn offers(service: u8, opcode: u8) -> Option<bool> {
 
 impl Qp {
     /// Fetches and checks the next WQE. One that is bad comes back with its failure.
-    pub(super) fn fetch(&mut self, hca: &Hca) -> Option<(Work, Checked<()>)> {
+    pub(super) fn fetch(&mut self, hca: &mut Hca) -> Option<(Work, Checked<()>)> {
+        hca.log.subject = Subject::Qp(self.number);
         let mut work = Work { index: self.sq.next, ..Work::default() };
         let outcome = self.sq.fetch(hca).transpose()?.and_then(|wqe| {
             hca.log.tell(Event::Send { qpn: self.number, service: self.service, wqe: &wqe });
@@ -186,7 +187,8 @@ impl Qp {
             return Err(Failure::Code(syndrome::LOCAL_OPERATION));
         }
         let completion = control::COMPLETION.get(&work.wqe);
-        require!(
+        advise!(
+            hca.log,
             matches!(completion, 0 | 3),
             WQE_FORMAT in control::COMPLETION,
             "a completion takes both bits"
@@ -199,7 +201,7 @@ impl Qp {
             "WQE {index:#x} ends within its headers"
         );
         if opcode == opcode::FAST_REGISTER {
-            only_named_bits(&wqe::fast_register::LAYOUT, &work.wqe[control::SIZE..work.data])?;
+            hca.log.warn(only_named_bits(&wqe::fast_register::LAYOUT, &work.wqe[control::SIZE..work.data]));
         }
         if opcode == opcode::LSO {
             work.find_headers()?;
