@@ -24,6 +24,7 @@ const TOO_FEW_COMPONENTS: u16 = 0x0600;
 /// As opensm has them: IPoIB's broadcast group always exists, with this key, at 2048 bytes and 10 Gb/s.
 const BROADCAST: u128 = 0xff12_401b_ffff_0000_0000_0000_ffff_ffff;
 const BROADCAST_QKEY: u32 = 0x0b1b;
+const DEFAULT_PKEY: u16 = 0xffff;
 const MTU_2048: u8 = 4;
 const RATE_10_GBPS: u8 = 3;
 /// 4 ms, where opensm's default is a second.
@@ -110,7 +111,9 @@ impl Administrator {
 }
 
 fn find_path(mad: &mut [u8], ports: &[&Port]) -> Result<(), u16> {
-    let pkey = path::PKEY.get(mad) as u16;
+    // iPXE names no partition.
+    let pkey = if path::GIVES_PKEY.is_set(mad) { path::PKEY.get(mad) as u16 } else { DEFAULT_PKEY };
+    path::PKEY.set(mad, pkey);
     for (gid, lid) in [(path::SOURCE, path::SOURCE_LID), (path::DESTINATION, path::DESTINATION_LID)] {
         let is_it = |port: &&&Port| {
             port.state == State::Active

@@ -48,7 +48,7 @@ impl Display for DmaError {
 
 impl std::error::Error for DmaError {}
 
-/// What raises one MSI-X vector.
+/// What raises one MSI-X vector, or INTx.
 pub(crate) type Handler = Box<dyn Fn() + Send + Sync>;
 
 #[derive(Default)]
@@ -72,6 +72,9 @@ pub(crate) struct Bus {
     pub interrupts_lost: bool,
     /// The MSI-X enable bit of config space.
     pub msix_enabled: bool,
+    /// The Interrupt Disable bit of config space.
+    pub intx_disabled: bool,
+    pub intx_handler: Option<Handler>,
     /// A legacy interrupt waits for a write to the clear register.
     pub intx: bool,
     /// How often one began to wait.
@@ -95,6 +98,8 @@ impl Bus {
             master: false,
             interrupts_lost: false,
             msix_enabled: false,
+            intx_disabled: false,
+            intx_handler: None,
             intx: false,
             intx_count: 0,
             blind: false,
@@ -221,12 +226,26 @@ impl Bus {
     /// Raises a vector, or INTx while MSI-X is off. A vector without a handler stays pending, as if masked.
     pub fn interrupt(&mut self, vector: u16) {
         if !self.uses_msix() {
-            self.intx_count += u64::from(!std::mem::replace(&mut self.intx, true));
+            if !std::mem::replace(&mut self.intx, true) {
+                self.intx_count += 1;
+                self.signal_intx();
+            }
         } else if let Some(slot) = self.vectors.get_mut(usize::from(vector))
             && self.master
             && !self.interrupts_lost
         {
             slot.pending = slot.handler.as_ref().map(|raise| raise()).is_none();
+        }
+    }
+
+    pub fn asserts_intx(&self) -> bool {
+        self.intx && !self.intx_disabled && !self.uses_msix()
+    }
+
+    /// Tells the host if the line is asserted.
+    pub fn signal_intx(&self) {
+        if self.asserts_intx() && !self.interrupts_lost {
+            self.intx_handler.iter().for_each(|raise| raise());
         }
     }
 

@@ -169,7 +169,15 @@ impl Card {
     /// Whether the INTx line is asserted. With MSI-X off, an armed EQ asserts it until the clear register
     /// is written.
     pub fn asserts_intx(&self) -> bool {
-        self.with(|device| device.asserts_intx())
+        self.with(|device| device.hca.bus.asserts_intx())
+    }
+
+    /// Sets what is called when INTx becomes asserted, and at once if it already is.
+    pub fn set_legacy_interrupt(&self, raise: Option<Box<dyn Fn() + Send + Sync>>) {
+        self.with(|device| {
+            device.hca.bus.intx_handler = raise;
+            device.hca.bus.signal_intx();
+        });
     }
 
     /// A bus reset: config space and firmware are as at power-on. DMA mappings and handlers stay.

@@ -8,7 +8,7 @@ use crate::layout::command::{COMMANDS, Command, status};
 const SETTINGS: &str = "card=cx3pro|cx3|cx2, flr=on|off, cable=on|off, clock=real|virtual, timing=fast|real, \
     doorbells=mmio|memory, loopback=active|forced, activation=free|paired, manager=off|on, \
     prefetch=doorbell|eager, iommu=intel|amd, link=ib|eth, port1=ib|eth|vpi, port2=ib|eth|vpi, ports=2|1, \
-    arming=context|doorbell, silence=late|prompt, seed=N";
+    silence=late|prompt, seed=N";
 const FAULTS: &str = "fail=COMMAND[@NTH][:STATUS], hang=COMMAND[@NTH], loss=PERCENT, flap=PORT, fatal=now, restart=manager, \
     interrupts=lost|delivered, semaphore=held|free, bus=dead|alive, reset=fails|works, msix=off, mappings=MOST, \
     map=NTH, alloc=NTH, corrupt=cqe|eqe|reply[@NTH], unmap=ignored|obeyed, wake=MS, sense=MS|fails, overheat=now, \
@@ -54,8 +54,6 @@ pub struct Options {
     pub(crate) ethernet_link: bool,
     pub(crate) ports: [Option<PortKind>; 2],
     pub(crate) one_port: bool,
-    /// An EQ that is created armed raises its vector only once its doorbell has armed it too.
-    pub(crate) doorbell_arming: bool,
     /// Config space reads all ones from the first moment of a soft reset.
     pub(crate) prompt_silence: bool,
     pub(crate) seed: u64,
@@ -137,7 +135,6 @@ impl Options {
                 });
             }
             ("ports", "1" | "2") => self.one_port = value == "1",
-            ("arming", "context" | "doorbell") => self.doorbell_arming = value == "doorbell",
             ("silence", "late" | "prompt") => self.prompt_silence = value == "prompt",
             ("seed", _) if let Some(seed) = number(value) => self.seed = seed,
             ("fail" | "hang", _) => self.faults.push(item.parse()?),

@@ -93,7 +93,8 @@ impl Device {
         if self.resetting.is_none() {
             self.config.reset();
         }
-        (self.hca.bus.master, self.hca.bus.msix_enabled) = (false, false);
+        let bus = &mut self.hca.bus;
+        (bus.master, bus.msix_enabled, bus.intx_disabled) = (false, false, false);
     }
 
     pub fn set_time(&mut self, now: Duration) {
@@ -120,12 +121,13 @@ impl Device {
         if self.config.write(offset, from) {
             self.reset("function");
         }
-        self.hca.bus.master = self.config.is_bus_master();
-        self.hca.bus.msix_enabled = self.config.enables_msix();
-    }
-
-    pub fn asserts_intx(&self) -> bool {
-        self.hca.bus.intx && !self.config.disables_intx() && !self.hca.bus.uses_msix()
+        let (bus, config) = (&mut self.hca.bus, &self.config);
+        let was_asserted = bus.asserts_intx();
+        bus.master = config.is_bus_master();
+        (bus.msix_enabled, bus.intx_disabled) = (config.enables_msix(), config.disables_intx());
+        if !was_asserted {
+            bus.signal_intx();
+        }
     }
 
     pub fn bar_read(&mut self, bar: u8, offset: u64, into: &mut [u8]) {

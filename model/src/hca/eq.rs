@@ -171,8 +171,7 @@ impl Hca {
         require!(room, EQ_OVERRUN, "its doorbell has released none of the last {} events", ring.slots());
         eqc::PRODUCER_INDEX.set(&mut eq.context, index + 1);
         // Linux creates its EQs armed, and still rings each before it expects the vector.
-        let vector =
-            eq.fire().filter(|_| eq.was_rung || !self.options.doorbell_arming || !self.bus.uses_msix());
+        let vector = eq.fire().filter(|_| eq.was_rung || !self.bus.uses_msix());
         self.corrupt(Output::Eqe, &mut entry);
         eqe::OWNER.set(&mut entry, ring.lap(index));
         self.publish(ring, index, self.objects.profile.eqe.content, &entry)?;

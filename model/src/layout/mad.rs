@@ -198,6 +198,7 @@ layout! {
 layout! {
     /// A request for a path, and its answer, from the start of the packet.
     path_record, 0x100 {
+        GIVES_PKEY = 0x34[13:13];
         DESTINATION = 0x40[127:0];
         SOURCE = 0x50[127:0];
         DESTINATION_LID = 0x60[31:16];

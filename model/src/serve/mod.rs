@@ -9,9 +9,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use vfio_bindings::bindings::vfio::{
-    VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_ACTION_TRIGGER, VFIO_PCI_CONFIG_REGION_INDEX as CONFIG,
-    VFIO_PCI_INTX_IRQ_INDEX as INTX, VFIO_PCI_MSIX_IRQ_INDEX as MSIX, VFIO_PCI_NUM_IRQS,
-    VFIO_PCI_NUM_REGIONS, VFIO_REGION_INFO_FLAG_READ, VFIO_REGION_INFO_FLAG_WRITE, vfio_region_info,
+    VFIO_IRQ_INFO_EVENTFD, VFIO_IRQ_SET_ACTION_TRIGGER, VFIO_IRQ_SET_ACTION_UNMASK,
+    VFIO_PCI_CONFIG_REGION_INDEX as CONFIG, VFIO_PCI_INTX_IRQ_INDEX as INTX, VFIO_PCI_MSIX_IRQ_INDEX as MSIX,
+    VFIO_PCI_NUM_IRQS, VFIO_PCI_NUM_REGIONS, VFIO_REGION_INFO_FLAG_READ, VFIO_REGION_INFO_FLAG_WRITE,
+    vfio_region_info,
 };
 use vfio_user::{DmaMapFlags, DmaUnmapFlags, IrqInfo, ServerBackend, ServerRegion};
 
@@ -57,12 +58,13 @@ impl Server {
     /// # Errors
     /// If the connection broke or the client did not speak the protocol. The next client can still be served.
     pub fn serve_client(&self) -> io::Result<()> {
-        let mut client = Client { card: &self.card, files: memory::Files::default() };
+        let mut client = Client { card: &self.card, files: memory::Files::default(), intx: None };
         // The protocol crate panics on a malformed greeting.
         let outcome = catch_unwind(AssertUnwindSafe(|| self.protocol.run(&mut client)));
         self.card.reset();
         self.card.unmap_dma(0, u64::MAX);
         (0..self.card.vectors()).for_each(|vector| self.card.set_interrupt(vector, None));
+        self.card.set_legacy_interrupt(None);
         outcome
             .map_err(|_| io::Error::other("the client's greeting was malformed"))?
             .map_err(io::Error::other)
@@ -72,6 +74,12 @@ impl Server {
 struct Client<'a> {
     card: &'a Card,
     files: memory::Files,
+    intx: Option<Arc<File>>,
+}
+
+/// An eventfd that cannot be written belongs to a client that has gone.
+fn signal(eventfd: Arc<File>) -> Box<dyn Fn() + Send + Sync> {
+    Box::new(move || _ = (&*eventfd).write(&1_u64.to_ne_bytes()))
 }
 
 impl ServerBackend for Client<'_> {
@@ -128,6 +136,14 @@ impl ServerBackend for Client<'_> {
         count: u32,
         eventfds: Vec<File>,
     ) -> io::Result<()> {
+        let mut eventfds = eventfds.into_iter().map(Arc::new);
+        if index == INTX && flags & (VFIO_IRQ_SET_ACTION_TRIGGER | VFIO_IRQ_SET_ACTION_UNMASK) != 0 {
+            if flags & VFIO_IRQ_SET_ACTION_TRIGGER != 0 {
+                self.intx = eventfds.next();
+            }
+            // A line that is still asserted when the client unmasks it interrupts again.
+            self.card.set_legacy_interrupt(self.intx.clone().map(signal));
+        }
         if index != MSIX || flags & VFIO_IRQ_SET_ACTION_TRIGGER == 0 {
             return Ok(());
         }
@@ -137,11 +153,8 @@ impl ServerBackend for Client<'_> {
         if vectors.end > all {
             return Err(io::Error::other("the card has fewer vectors"));
         }
-        let mut eventfds = eventfds.into_iter();
         for vector in vectors {
-            // An eventfd that cannot be written belongs to a client that has gone.
-            let raise = eventfds.next().map(|eventfd| move || _ = (&eventfd).write(&1_u64.to_ne_bytes()));
-            self.card.set_interrupt(vector as u16, raise.map(|raise| Box::new(raise) as _));
+            self.card.set_interrupt(vector as u16, eventfds.next().map(signal));
         }
         Ok(())
     }

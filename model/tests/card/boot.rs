@@ -83,7 +83,7 @@ fn reading_the_semaphore_stalls_firmware_until_a_reset() {
     let mut host = Host::new("semaphore=held");
     assert_eq!(host.register(SEMAPHORE), 1);
     soft_reset(&host);
-    host.broke("semaphore", None);
+    host.warned("semaphore", None);
 }
 
 #[test]
@@ -116,6 +116,7 @@ fn a_command_can_end_with_an_event_and_an_interrupt() {
     host.open();
     let (raise, raised) = std::sync::mpsc::channel();
     host.card.set_interrupt(0, Some(Box::new(move || raise.send(()).unwrap())));
+    host.ring_eq(0, true);
     let mut nop = |token| {
         host.post("NOP", 0x1f, 0, &[(hcr::EVENT, 1), (hcr::TOKEN, token)]);
         host.run(1);
@@ -128,8 +129,7 @@ fn a_command_can_end_with_an_event_and_an_interrupt() {
         events.iter().map(|entry| command_event::TOKEN.get(entry)).collect::<Vec<_>>(),
         [0x1234, 0x1235]
     );
-    host.card.bar_write(2, 7 * 4096 + 0x800, &0x8000_0001_u32.to_be_bytes());
-    host.run(0);
+    host.ring_eq(1, true);
     assert_eq!(raised.try_iter().count(), 1, "one event is still unread");
     for _ in 0..128 {
         host.post("NOP", 0, 0, &[(hcr::EVENT, 1)]);

@@ -154,12 +154,24 @@ impl Host {
         self.read(OUTBOX, 0x1000)
     }
 
-    /// Asserts that exactly one more rule was broken, and which.
+    /// Asserts that the card enforced exactly one more rule, and which.
     #[track_caller]
     pub fn broke(&mut self, rule: &str, field: Option<&str>) {
+        self.expect((rule, field, false));
+    }
+
+    /// The same for a warning.
+    #[track_caller]
+    pub fn warned(&mut self, rule: &str, field: Option<&str>) {
+        self.expect((rule, field, true));
+    }
+
+    #[track_caller]
+    fn expect(&mut self, expected: (&str, Option<&str>, bool)) {
         let violations = self.card.violations();
-        let new: Vec<_> = violations[self.seen..].iter().map(|v| (v.rule, v.field.as_deref())).collect();
-        assert_eq!(new, [(rule, field)], "{violations:#?}");
+        let new: Vec<_> =
+            violations[self.seen..].iter().map(|v| (v.rule, v.field.as_deref(), v.is_warning)).collect();
+        assert_eq!(new, [expected], "{violations:#?}");
         assert!(!violations[self.seen].object.is_empty());
         self.seen += 1;
     }

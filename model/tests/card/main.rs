@@ -3,8 +3,10 @@
 mod boot;
 mod completions;
 mod host;
+mod interrupts;
 mod management;
 mod nonsense;
 mod objects;
 mod queues;
+mod surprises;
 mod transport;

@@ -1,6 +1,7 @@
 //! The rules on contexts, rings and doorbells.
 
-use mlx4_model::layout::context::{QP_CONTEXT, cqc, modify_qp, path, qpc, srqc};
+use mlx4_model::layout::boot::set_port;
+use mlx4_model::layout::context::{QP_CONTEXT, cqc, modify_qp, path, qpc, srqc, write_mtt};
 use mlx4_model::layout::queue::syndrome;
 use mlx4_model::layout::wqe::{control, opcode, service};
 
@@ -13,9 +14,7 @@ fn a_context_is_checked_field_by_field() {
     let cq = host.cq(&[]);
     let srq = host.queue(4096);
     for (field, value, rule) in [
-        (srqc::SRQN, 0x40, "field-range"),
         (srqc::LOG_STRIDE, 0, "field-range"),
-        (srqc::PD, 1, "field-range"),
         (srqc::CQN, 0x1ff, "object-missing"),
         (srqc::MTT_ADDRESS, 0x8, "mtt-entry"),
         (srqc::MTT_ADDRESS, 0x4000, "mtt-entry"),
@@ -28,13 +27,53 @@ fn a_context_is_checked_field_by_field() {
         );
         host.broke(rule, Some(&field.name()));
     }
-    let mut shifted = Host::srq_context(&srq, &cq, &[]);
-    shifted.copy_within(8..12, 12);
-    host.command("SW2HW_SRQ", 0, srq.number, &shifted);
-    host.broke("reserved-bits", None);
     host.command("SW2HW_SRQ", 0, 0x3f, &Host::srq_context(&srq, &cq, &[(srqc::SRQN, 0x3f)]));
     host.broke("object-number", None);
     assert_eq!(host.card.census().srqs, 0);
+}
+
+#[test]
+fn what_ipxe_gives_a_card_earns_only_a_warning() {
+    let mut host = Host::active("");
+    let mut cq = host.cq(&[]);
+    for (field, value) in [(qpc::PD, 0x12_3456), (qpc::QPN, 0), (qpc::LOG_MAX_MESSAGE, 31)] {
+        let (mut qp, mut peer) = host.connect(service::RC, &cq, &[(field, value)], &[]);
+        host.warned("field-range", Some(&field.name()));
+        host.post_receive(&mut peer, &[]);
+        host.send(&mut qp, opcode::SEND, &[], &[]);
+        assert_eq!(host.outcomes(&mut cq), [(false, 0), (true, 0)]);
+    }
+    for (limit, size) in [
+        (set_port::SET_PKEY_TABLE_SIZE, set_port::PKEY_TABLE_SIZE),
+        (set_port::SET_GID_TABLE_SIZE, set_port::GID_TABLE_SIZE),
+    ] {
+        host.ok("SET_PORT", 1, &build(set_port::SIZE, &[(limit, 1), (size, 1)]));
+        host.warned("not-modelled", Some(&limit.name()));
+    }
+}
+
+#[test]
+fn stray_bits_earn_only_a_warning() {
+    let mut host = Host::active("");
+    let mut cq = host.queue(4096);
+    let mut context = Host::cq_context(&cq, &[]);
+    context[4] = 1;
+    host.ok("SW2HW_CQ", cq.number, &context);
+    host.warned("reserved-bits", None);
+    let (mut qp, _) = host.connect(service::RC, &cq, &[], &[]);
+    host.send(&mut qp, opcode::NOP, &[(control::COMPLETION, 1)], &[]);
+    host.warned("wqe-format", Some("completion"));
+    assert_eq!(host.outcomes(&mut cq), [(true, 0)]);
+    let last = host.card.violations().pop().unwrap().to_string();
+    assert!(last.starts_with(&format!("warning: wqe-format: QP {:#x}", qp.number)), "{last}");
+}
+
+#[test]
+fn write_mtt_takes_a_byte_offset() {
+    let mut host = Host::active("");
+    let entry = 0x1234_5001_u64.to_be_bytes();
+    host.ok("WRITE_MTT", 1, &[build(0x10, &[(write_mtt::FIRST, 0x400)]), entry.to_vec()].concat());
+    assert_eq!(host.read(host.tables + 0x400, 8), entry);
 }
 
 #[test]
@@ -54,20 +93,21 @@ fn objects_go_in_the_reverse_order_of_their_making() {
 }
 
 #[test]
-fn rings_that_look_full_are_refused() {
+fn rings_that_look_full_earn_a_warning() {
     let mut host = Host::active("");
     let zeroed = host.queue(3 * 4096);
     host.command("SW2HW_CQ", 1, zeroed.number, &Host::cq_context(&zeroed, &[]));
-    host.broke("ring-ownership", None);
+    host.warned("ring-ownership", None);
     let cq = host.cq(&[]);
     host.modify("RST2INIT_QP", &Queue { number: 0x48, ..zeroed }, &cq, &[]);
-    host.broke("ring-ownership", None);
+    host.warned("ring-ownership", None);
     let qp = host.qp_buffer();
     host.modify("RST2INIT_QP", &qp, &cq, &[(qpc::LOG_SQ_SIZE, 4)]);
-    host.broke("send-headroom", Some("log_sq_size"));
+    host.warned("send-headroom", Some("log_sq_size"));
+    host.command("2RST_QP", 2, qp.number, &[]);
     host.write(qp.buffer + 64, &[0; 4]);
     host.modify("RST2INIT_QP", &qp, &cq, &[]);
-    host.broke("ring-ownership", None);
+    host.warned("ring-ownership", None);
 }
 
 #[test]
@@ -84,7 +124,7 @@ fn a_qp_changes_state_only_as_the_table_allows() {
     host.modify("RTR2RTS_QP", &qp, &cq, &[]);
     host.broke("qp-transition", None);
     host.command("INIT2INIT_QP", 0, qp.number, &build(modify_qp::SIZE, &[(modify_qp::OPTIONAL, 1 << 12)]));
-    host.broke("qp-optional-mask", Some("optional"));
+    host.warned("qp-optional-mask", Some("optional"));
     host.modify("INIT2RTR_QP", &qp, &cq, &[(qpc::MTU, 6)]);
     host.broke("field-range", Some("mtu"));
     host.command("QUERY_QP", 0, qp.number | 1 << 23, &[]);
@@ -109,13 +149,14 @@ fn doorbells_must_name_their_own_page_and_a_possible_index() {
     let arm = |sequence: u64, index: u64| {
         (sequence << 60 | 2 << 56 | u64::from(cq.number) << 32 | index).to_be_bytes()
     };
-    host.card.bar_write(2, UAR * 4096 + 0x20, &arm(1, 0));
-    host.broke("doorbell-record", None);
     host.write(cq.record + 4, &[0x12, 0, 0, 0]);
     host.card.bar_write(2, UAR * 4096 + 0x20, &arm(0, 0));
     host.broke("doorbell", None);
     host.card.bar_write(2, UAR * 4096 + 0x20, &arm(1, 5));
     host.broke("consumer-index", None);
+    host.write(cq.record + 4, &[0; 4]);
+    host.card.bar_write(2, UAR * 4096 + 0x20, &arm(1, 0));
+    host.warned("doorbell-record", None);
 }
 
 #[test]
@@ -124,7 +165,6 @@ fn malformed_wqes_fail_and_are_named() {
     for (changes, segments, field) in [
         (&[(control::SIZE_16, 9)][..], &[][..], "size_16"),
         (&[(control::OPCODE, 0x1d)], &[], "opcode"),
-        (&[(control::COMPLETION, 1)], &[], "completion"),
         (&[], &crossing, "byte_count"),
     ] {
         let mut host = Host::active("");
@@ -145,14 +185,14 @@ fn a_block_that_is_not_stamped_is_read_too_early() {
         host.write_wqe(&mut qp, opcode::NOP, &[], &[n as u8; 64]);
         host.ring(&qp);
         host.run(0);
-        assert_eq!(host.outcomes(&mut cq), [(true, if n < SLOTS { 0 } else { syndrome::LOCAL_OPERATION })]);
+        assert_eq!(host.outcomes(&mut cq), [(true, 0)]);
     }
-    host.broke("stale-prefetch", None);
+    host.warned("stale-prefetch", None);
 }
 
 #[test]
 fn a_block_must_get_its_first_dword_last() {
-    for (order, syndrome) in [([4..16, 0..4], 0), ([0..4, 4..16], syndrome::LOCAL_OPERATION)] {
+    for (order, is_stale) in [([4..16, 0..4], false), ([0..4, 4..16], true)] {
         let mut host = Host::active("");
         let mut cq = host.cq(&[]);
         let (mut qp, _) = host.connect(service::RC, &cq, &[], &[]);
@@ -161,9 +201,9 @@ fn a_block_must_get_its_first_dword_last() {
             host.card.script().read_ahead(qp.number).unwrap();
         }
         host.send(&mut qp, opcode::NOP, &[], &[1; 64]);
-        assert_eq!(host.outcomes(&mut cq), [(true, syndrome)]);
-        if syndrome != 0 {
-            host.broke("stale-prefetch", None);
+        assert_eq!(host.outcomes(&mut cq), [(true, 0)]);
+        if is_stale {
+            host.warned("stale-prefetch", None);
         }
     }
 }
@@ -193,7 +233,7 @@ fn the_send_ring_needs_its_spare_slots() {
         host.run(0);
         assert_eq!(host.outcomes(&mut cq).len(), posted as usize);
         if posted > SLOTS - spare {
-            host.broke("send-headroom", None);
+            host.warned("send-headroom", None);
         }
     }
 }

@@ -70,6 +70,16 @@ impl Host {
         assert_eq!(self.immediate("MAP_EQ", 0, EQN, u64::MAX), 0);
     }
 
+    /// Writes the EQ's doorbell.
+    pub fn ring_eq(&self, consumed: u32, arm: bool) {
+        self.card.bar_write(
+            2,
+            u64::from(EQN / 4) * 4096 + 0x800,
+            &(u32::from(arm) << 31 | consumed).to_be_bytes(),
+        );
+        self.run(0);
+    }
+
     /// The events of the EQ's first lap that have this type.
     pub fn events(&self, kind: u8) -> Vec<Vec<u8>> {
         let ring = u64::from_be_bytes(self.read(self.tables + EQ_MTT, 8).try_into().unwrap()) - 1;

@@ -293,5 +293,5 @@ fn blueflame_sends_a_wqe_that_is_also_in_the_ring() {
         host.run(0);
         assert_eq!(host.outcomes(&mut cq), [SEND_OK]);
     }
-    host.broke("doorbell", None);
+    host.warned("doorbell", None);
 }
