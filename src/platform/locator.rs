@@ -41,13 +41,7 @@ impl Locator {
     /// # Errors
     /// [`Error::Host`], which lists the cards, if the choice is not obvious.
     pub fn discover() -> Result<Self> {
-        let sysfs = Sysfs::host();
-        match sysfs.cards_on_vfio()[..] {
-            [only] => Ok(Self(Place::Pci(only))),
-            [] if sysfs.cards().is_empty() => "model".parse(),
-            [] => Err(Error::host("no card is bound to vfio-pci", sysfs.choices())),
-            _ => Err(Error::host("several cards are bound to vfio-pci", sysfs.choices())),
-        }
+        Sysfs::host().obvious_card()?.map_or_else(|| "model".parse(), |card| Ok(Self(Place::Pci(card))))
     }
 
     /// Whether the card is software, so that no rate measured on it is a card's.

@@ -6,7 +6,7 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, RawFd};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -17,10 +17,14 @@ use vfio_bindings::bindings::vfio::{
 use vfio_user::Client;
 
 use super::mmio::RemoteBar;
+use super::sysfs::quoted;
 use super::{Bar, EventFd, HostMemory, Platform, cautious_iova_ranges};
 use crate::error::{Error, Result};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
+/// As a bus has credits. A card takes requests from its rings ahead of their doorbells, so a sender can ring faster
+/// than the socket carries it. Without a bound those writes pile up, and a read waits behind them all.
+const MAX_POSTED: usize = 64;
 
 type Call = Box<dyn FnOnce(&mut Client) + Send>;
 
@@ -29,6 +33,8 @@ pub(super) struct Served {
     calls: mpsc::Sender<Call>,
     /// The server has missed a deadline. Waiting for it again would only multiply the delay.
     given_up: Arc<AtomicBool>,
+    /// Counts the writes to BARs. One in [`MAX_POSTED`] is waited for, and with it all before it.
+    posted: Arc<AtomicUsize>,
 }
 
 impl Served {
@@ -49,10 +55,10 @@ impl Served {
             .map_err(Error::io("starting a thread"))?;
         let shown = path.display();
         match outcome.recv_timeout(REPLY_TIMEOUT) {
-            Ok(Ok(())) => Ok(Self { calls, given_up: Arc::default() }),
+            Ok(Ok(())) => Ok(Self { calls, given_up: Arc::default(), posted: Arc::default() }),
             Ok(Err(cause)) => Err(Error::host(
                 format!("no card is served at {shown} ({cause})"),
-                format!("start one with `mlx4ctl model serve --socket {shown}`"),
+                format!("start one with `mlx4ctl model serve --socket {}`", quoted(&path.to_string_lossy())),
             )),
             Err(_) => Err(Error::host(
                 format!("the server at {shown} does not answer"),
@@ -171,12 +177,11 @@ impl RemoteBar for ServedBar {
 
     fn write(&self, offset: u64, from: &[u8]) {
         let (region, bytes) = (self.region, from.to_vec());
-        if !self.server.given_up.load(Relaxed) {
-            drop(
-                self.server
-                    .calls
-                    .send(Box::new(move |client| drop(client.region_write(region, offset, &bytes)))),
-            );
+        let write = move |client: &mut Client| client.region_write(region, offset, &bytes);
+        if self.server.posted.fetch_add(1, Relaxed) % MAX_POSTED == MAX_POSTED - 1 {
+            drop(self.server.call(write));
+        } else if !self.server.given_up.load(Relaxed) {
+            drop(self.server.calls.send(Box::new(move |client| drop(write(client)))));
         }
     }
 }

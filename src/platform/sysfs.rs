@@ -1,7 +1,8 @@
 //! What the host's sysfs says about PCI functions. Nothing here changes anything.
 
 use std::fmt;
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -81,12 +82,17 @@ impl Sysfs {
         all
     }
 
+    fn attribute(&self, address: PciAddress, name: &str) -> Option<String> {
+        const PAGE: u64 = 4096;
+        let mut text = String::new();
+        File::open(self.path(address).join(name)).ok()?.take(PAGE).read_to_string(&mut text).ok()?;
+        Some(text.trim().into())
+    }
+
     /// Vendor and device.
     fn id(&self, address: PciAddress) -> Option<(u16, u16)> {
-        let read = |name| {
-            let text = fs::read_to_string(self.path(address).join(name)).ok()?;
-            u16::from_str_radix(text.trim().trim_start_matches("0x"), 16).ok()
-        };
+        let read =
+            |name| u16::from_str_radix(self.attribute(address, name)?.trim_start_matches("0x"), 16).ok();
         Some((read("vendor")?, read("device")?))
     }
 
@@ -95,13 +101,29 @@ impl Sysfs {
         Some(fs::read_link(self.path(address).join(name)).ok()?.file_name()?.to_str()?.to_owned())
     }
 
-    /// Every function of the mlx4 family, usable or not.
-    pub(super) fn cards(&self) -> Vec<PciAddress> {
-        let known =
-            |id| PHYSICAL_FUNCTIONS.iter().chain(&VIRTUAL_FUNCTIONS).chain(&FLASH_RECOVERY).any(|&k| k == id);
+    fn with_id(&self, is_wanted: impl Fn(&u16) -> bool) -> Vec<PciAddress> {
         let mut all = self.functions();
-        all.retain(|&address| matches!(self.id(address), Some((MELLANOX, device)) if known(device)));
+        all.retain(|&address| matches!(self.id(address), Some((MELLANOX, id)) if is_wanted(&id)));
         all
+    }
+
+    /// Every card of the mlx4 family, usable or not. A virtual function is none.
+    pub(super) fn cards(&self) -> Vec<PciAddress> {
+        self.with_id(|id| PHYSICAL_FUNCTIONS.contains(id) || FLASH_RECOVERY.contains(id))
+    }
+
+    /// The one card on `vfio-pci`, or `None` on a host that has no ConnectX at all.
+    pub(super) fn obvious_card(&self) -> Result<Option<PciAddress>> {
+        match self.cards_on_vfio()[..] {
+            [only] => Ok(Some(only)),
+            [] if self.cards().is_empty() && !self.has_virtual_functions() => Ok(None),
+            [] => Err(Error::host("no card is bound to vfio-pci", self.choices())),
+            _ => Err(Error::host("several cards are bound to vfio-pci", self.choices())),
+        }
+    }
+
+    fn has_virtual_functions(&self) -> bool {
+        !self.with_id(|id| VIRTUAL_FUNCTIONS.contains(id)).is_empty()
     }
 
     pub(super) fn cards_on_vfio(&self) -> Vec<PciAddress> {
@@ -114,7 +136,10 @@ impl Sysfs {
     pub(super) fn choices(&self) -> String {
         let cards = self.cards();
         let Some(&first) = cards.first() else {
-            return "this host has no ConnectX-2 or ConnectX-3; the device \"model\" runs without one".into();
+            let but = if self.has_virtual_functions() { ", only virtual functions of one" } else { "" };
+            return format!(
+                "this host has no ConnectX-2 or ConnectX-3{but}; the device \"model\" runs without one"
+            );
         };
         let describe =
             |&card| format!("{card} ({})", self.link(card, "driver").unwrap_or("no driver".into()));
@@ -131,7 +156,8 @@ pub struct PciFunction {
 }
 
 impl PciFunction {
-    /// Every function of the mlx4 family, usable or not, in address order. `sysfs` is usually `/sys`.
+    /// Every card of the mlx4 family, usable or not, in address order. A virtual function is none. `sysfs` is
+    /// usually `/sys`.
     pub fn cards(sysfs: &Path) -> Vec<Self> {
         let sysfs = Sysfs::at(sysfs);
         sysfs.cards().into_iter().map(|address| sysfs.function(address)).collect()
@@ -161,6 +187,13 @@ impl PciFunction {
     /// The kernel driver that has it.
     pub fn driver(&self) -> Option<String> {
         self.sysfs.link(self.address, "driver")
+    }
+
+    /// The virtual functions that SR-IOV has made of it, in address order.
+    pub fn virtual_functions(&self) -> Vec<Self> {
+        let (Self { sysfs, .. }, name) = (self, Some(self.to_string()));
+        let ours = sysfs.functions().into_iter().filter(|&other| sysfs.link(other, "physfn") == name);
+        ours.map(|address| sysfs.function(address)).collect()
     }
 
     /// Checks that it is a card that can be booted.
@@ -193,14 +226,16 @@ impl PciFunction {
     /// The name of its IOMMU group.
     ///
     /// # Errors
-    /// [`Error::Host`] if it has none.
+    /// [`Error::Host`] if it has none, or only the stand-in of VFIO's no-IOMMU mode.
     pub fn iommu_group(&self) -> Result<String> {
-        self.sysfs.link(self.address, "iommu_group").ok_or_else(|| {
-            Error::host(
-                format!("{self} is not behind an IOMMU"),
-                "enable VT-d or AMD-Vi in the machine's firmware, and on Intel boot with intel_iommu=on",
-            )
-        })
+        const FIX: &str =
+            "enable VT-d or AMD-Vi in the machine's firmware, and on Intel boot with intel_iommu=on";
+        if self.sysfs.attribute(self.address, "iommu_group/name").as_deref() == Some("vfio-noiommu") {
+            let problem = format!("{self} is in VFIO's no-IOMMU mode, which cannot map memory for DMA");
+            return Err(Error::host(problem, FIX));
+        }
+        let group = self.sysfs.link(self.address, "iommu_group");
+        group.ok_or_else(|| Error::host(format!("{self} is not behind an IOMMU"), FIX))
     }
 
     /// Checks that `vfio-pci` has it.
@@ -216,15 +251,36 @@ impl PciFunction {
         Err(Error::host(problem, how_to_bind(self.address)))
     }
 
-    /// Checks that no kernel driver has another function of the same card.
+    /// Checks that the card has no virtual function, and that no kernel driver has another of its functions.
     ///
     /// # Errors
     /// [`Error::Host`], which lists them.
     pub fn check_siblings(&self) -> Result<()> {
+        self.check_virtual_functions()?;
         self.check_others("a function of the same card, which a reset would break", |other| {
             PciAddress { function: self.address.function, ..other } == self.address
-                || self.sysfs.link(other, "physfn") == Some(self.to_string())
         })
+    }
+
+    /// Checks that it has no virtual function, in use or not. They live on its driver and its firmware.
+    ///
+    /// # Errors
+    /// [`Error::Host`], which counts them.
+    pub fn check_virtual_functions(&self) -> Result<()> {
+        let which = match &self.virtual_functions()[..] {
+            [] => return Ok(()),
+            [only] => format!("a virtual function, {only}"),
+            all @ [first, .., last] => format!("{} virtual functions, {first} to {last}", all.len()),
+        };
+        // mlx4_core makes them as it loads, and has no sriov_configure.
+        let how = match self.driver().as_deref() {
+            Some(VFIO_DRIVER) => format!("run `echo 0 > /sys/bus/pci/devices/{self}/sriov_numvfs`"),
+            _ => "load mlx4_core again with num_vfs=0".into(),
+        };
+        Err(Error::host(
+            format!("{self} has {which}, which a reset or a change of driver would break"),
+            format!("stop their users, and then {how} as root"),
+        ))
     }
 
     /// Checks that no kernel driver has another device of its IOMMU group.
@@ -244,7 +300,8 @@ impl PciFunction {
             let driver = self.sysfs.link(other, "driver");
             if let Some(driver) = driver.filter(|driver| !HARMLESS_DRIVERS.contains(&driver.as_str())) {
                 problems.push(format!("{other} is {tie}, and is bound to {driver}"));
-                commands.push(format!("`echo {other} > /sys/bus/pci/drivers/{driver}/unbind`"));
+                let control = format!("/sys/bus/pci/drivers/{driver}/unbind");
+                commands.push(format!("`echo {other} > {}`", quoted(&control)));
             }
         }
         if problems.is_empty() {
@@ -273,6 +330,11 @@ impl fmt::Display for PciFunction {
     }
 }
 
+/// One word of a command that an error suggests.
+pub(super) fn quoted(word: &str) -> String {
+    shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default().into_owned()
+}
+
 fn how_to_bind(address: PciAddress) -> String {
     format!("run `mlx4ctl bind {address}` as root, which gives both its ports to vfio-pci")
 }
@@ -283,8 +345,8 @@ mod tests {
 
     use super::*;
 
-    /// Builds a tree from (address, device id, driver, IOMMU group), and checks the first function.
-    fn check_first(functions: &[(&str, u16, Option<&str>, Option<u32>)]) -> String {
+    /// From (address, device id, driver, IOMMU group).
+    fn tree(functions: &[(&str, u16, Option<&str>, Option<u32>)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
         for (address, id, driver, group) in functions {
             let dir = root.path().join(address);
@@ -294,6 +356,11 @@ mod tests {
             driver.inspect(|name| symlink(format!("../drivers/{name}"), dir.join("driver")).unwrap());
             group.inspect(|number| symlink(format!("../groups/{number}"), dir.join("iommu_group")).unwrap());
         }
+        root
+    }
+
+    fn check_first(functions: &[(&str, u16, Option<&str>, Option<u32>)]) -> String {
+        let root = tree(functions);
         Sysfs(root.path().into())
             .function(CARD.parse().unwrap())
             .check()
@@ -317,6 +384,21 @@ mod tests {
     fn a_card_on_vfio_gives_its_group() {
         let bridge = ("0000:00:01.0", 0x9999, Some("pcieport"), Some(7));
         assert_eq!(check_first(&[(CARD, 0x1007, VFIO, Some(7)), bridge]), "7");
+    }
+
+    #[test]
+    fn a_virtual_function_is_never_the_default() {
+        let choose = |functions: &[_]| {
+            let root = tree(functions);
+            let card = Sysfs(root.path().into()).obvious_card();
+            card.map(|card| card.map(|card| card.to_string())).map_err(|error| error.to_string())
+        };
+        let virtual_function = ("0000:02:00.1", 0x1004, VFIO, Some(8));
+        assert_eq!(choose(&[]), Ok(None));
+        assert_eq!(choose(&[(CARD, 0x1003, VFIO, Some(7)), virtual_function]), Ok(Some(CARD.into())));
+        assert!(choose(&[virtual_function]).unwrap_err().contains("only virtual functions"));
+        let message = choose(&[(CARD, 0x1003, Some("mlx4_core"), Some(7)), virtual_function]).unwrap_err();
+        assert!(message.contains(CARD) && !message.contains("02:00.1"), "{message}");
     }
 
     #[test]

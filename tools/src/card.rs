@@ -79,6 +79,8 @@ impl fmt::Display for Origin {
 pub struct Subject {
     pub locator: Locator,
     trace: Option<Arc<Writer>>,
+    /// Called before each action on the card, and so never if the card does not open.
+    pub on_action: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 impl CardArgs {
@@ -134,7 +136,7 @@ impl CardArgs {
                     .for_each(|event| trace.write(event));
             })));
         }
-        Ok(Subject { locator, trace })
+        Ok(Subject { locator, trace, on_action: None })
     }
 
     /// Boots the card, runs `job`, and shuts the card down.
@@ -197,12 +199,14 @@ impl CardArgs {
     /// Runs one life of the card. A broken rule of the model is a failure, and a failure leaves a dump.
     fn supervise<T>(
         &self,
-        Subject { locator, trace }: &Subject,
+        Subject { locator, trace, on_action }: &Subject,
         watcher: impl Fn(&mlx4_vfio::trace::Event<'_>) + Send + Sync + 'static,
         life: impl FnOnce(OpenOptions, &Inspector) -> Result<T>,
     ) -> Result<T> {
         let (inspector, trace) = (dump::begin(locator.to_string()), trace.clone());
+        let on_action = on_action.clone();
         let options = self.options()?.inspector(inspector.clone()).trace(move |event| {
+            on_action.iter().for_each(|tell| tell());
             watcher(event);
             if let Some(event) = Event::from_driver(event) {
                 trace.iter().for_each(|trace| trace.write(event.clone()));

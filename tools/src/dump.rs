@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 use mlx4_vfio::inspect::{IcmTable, Inspector, Record, Snapshot};
 use serde_json::{Value, json};
 
 use crate::decode::Kind;
 use crate::machine::attribute;
+use crate::output::Output;
 use crate::terminal::{check_interrupt, say};
 use crate::trace::{self, Event};
 
@@ -141,10 +142,9 @@ fn rows(ring: &[u8]) -> Vec<String> {
 /// Never replaces an earlier report, unless its name was given.
 fn save(bundle: &Value, path: Option<&Path>) -> Result<PathBuf> {
     let mut names = (1..).map(|nth| PathBuf::from(format!("mlx4-dump-{}-{nth}.json", std::process::id())));
-    let path = path.map(Path::to_owned).or_else(|| names.find(|name| !name.exists())).unwrap_or_default();
-    std::fs::write(&path, format!("{bundle:#}\n"))
-        .with_context(|| format!("cannot write {}", path.display()))?;
-    Ok(path)
+    let output = Output::new(path, names.find(|name| !name.exists()).unwrap_or_default())?;
+    output.write(format!("{bundle:#}\n"))?;
+    Ok(output.path().into())
 }
 
 pub fn write_now(reason: &str, path: Option<&Path>) -> Result<PathBuf> {
@@ -168,6 +168,8 @@ fn announce(saved: Result<PathBuf>) {
 
 /// Starts the thread that writes a bundle on each SIGUSR1.
 pub fn listen(path: Option<PathBuf>) -> Result<()> {
+    // A failure is too late to learn that its dump has nowhere to go.
+    path.iter().try_for_each(|path| Output::new(Some(path), path).map(drop))?;
     let mut signals = signal_hook::iterator::Signals::new([signal_hook::consts::SIGUSR1])?;
     let work = move || signals.forever().for_each(|_| announce(write_now("SIGUSR1", path.as_deref())));
     std::thread::Builder::new().name("mlx4-dump".into()).spawn(work)?;

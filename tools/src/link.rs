@@ -204,16 +204,21 @@ impl fmt::Display for Link {
     }
 }
 
+/// Ends a wait by failing.
+type Check<'a> = &'a dyn Fn() -> Result<()>;
+
 /// Repeats `attempt` until it works or `timeout` has passed. Gives `None` then, so that the caller can
 /// decide whether that is a failure.
 fn patiently(
     device: &Device,
     timeout: Duration,
+    check: Check<'_>,
     attempt: impl Fn() -> mlx4_vfio::Result<PortInfo>,
 ) -> Result<Option<PortInfo>> {
     let deadline = device.now() + timeout;
     loop {
         check_interrupt()?;
+        check()?;
         match attempt() {
             Ok(info) => return Ok(Some(info)),
             Err(Error::Port { .. }) if device.now() < deadline => {}
@@ -223,13 +228,13 @@ fn patiently(
     }
 }
 
-pub fn await_state(
+fn await_state(
     device: &Device,
     port: &Port,
     state: PortState,
     timeout: Duration,
 ) -> Result<Option<PortInfo>> {
-    patiently(device, timeout, || port.wait_for(state, SLICE))
+    patiently(device, timeout, &|| Ok(()), || port.wait_for(state, SLICE))
 }
 
 fn await_manager(device: &Device, number: u8, timeout: Duration) -> Result<(Port, PortInfo)> {
@@ -261,7 +266,19 @@ pub fn await_links(device: &Device, timeout: Duration) -> Result<()> {
 impl LinkArgs {
     /// Readies the port, with `default_lid` if nobody gives it one. A port without a link is no error here.
     pub fn bring_up(&self, device: &Device, on_model: bool, default_lid: u16) -> Result<Link> {
+        self.bring_up_while(device, on_model, default_lid, &|| Ok(()))
+    }
+
+    /// The same, for as long as `check` passes.
+    pub fn bring_up_while(
+        &self,
+        device: &Device,
+        on_model: bool,
+        default_lid: u16,
+        check: Check<'_>,
+    ) -> Result<Link> {
         let port = device.port(self.ib_port)?;
+        let await_state = |state, timeout| patiently(device, timeout, check, || port.wait_for(state, SLICE));
         let lid = self.lid.unwrap_or(default_lid);
         let link = |info: PortInfo, activation| self.link(&port, info.lid, info.active_mtu, activation);
         let is_ethernet = port.query()?.link_layer == LinkLayer::Ethernet;
@@ -270,7 +287,7 @@ impl LinkArgs {
         }
 
         progress(format_args!("waiting up to {LINK_WAIT:?} for a link on port {}", self.ib_port));
-        if await_state(device, &port, PortState::Init, LINK_WAIT)?.is_none() {
+        if await_state(PortState::Init, LINK_WAIT)?.is_none() {
             return self.without_link(device);
         } else if is_ethernet {
             return link(port.query()?, Activation::Ethernet);
@@ -278,14 +295,14 @@ impl LinkArgs {
         if self.lid.is_none() {
             let wait = if on_model { MODEL_MANAGER_WAIT } else { MANAGER_WAIT };
             progress(format_args!("waiting up to {wait:?} for a subnet manager; --lid skips this"));
-            await_state(device, &port, PortState::Active, wait)?;
+            await_state(PortState::Active, wait)?;
         }
 
         let attempt = |timeout| match port.query()? {
             info if managed(&info) => port.wait_for(PortState::Active, timeout),
             _ => port.activate(lid, timeout).inspect_err(|_| self.activate_sibling(device, lid)),
         };
-        let info = match patiently(device, ACTIVATION_WAIT, || attempt(3 * SLICE))? {
+        let info = match patiently(device, ACTIVATION_WAIT, check, || attempt(3 * SLICE))? {
             Some(info) => info,
             None => attempt(SLICE)?,
         };

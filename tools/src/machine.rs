@@ -1,6 +1,5 @@
 //! This host's memory and cores.
 
-use std::fs;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -9,16 +8,21 @@ use mlx4_vfio::Locator;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
+use crate::text;
+
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
-/// A file of sysfs or procfs that holds one value.
+/// `--root` can put any file in the place of the kernel's.
+const MAX_ATTRIBUTE: u64 = 16 << 20;
+
+/// A file of sysfs or procfs, without the space around it.
 pub fn attribute(path: impl AsRef<Path>) -> Option<String> {
-    fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+    text::read(path.as_ref(), MAX_ATTRIBUTE).ok().map(|text| text.trim().to_owned())
 }
 
 /// The value of the first line `key: value` in a file of procfs.
 pub fn field(path: impl AsRef<Path>, key: &str) -> Option<String> {
-    let text = fs::read_to_string(path).ok()?;
+    let text = attribute(path)?;
     let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
     pairs.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
 }
@@ -28,16 +32,59 @@ pub fn bytes(path: impl AsRef<Path>, key: &str) -> Option<u64> {
     Some(field(path, key)?.trim_end_matches(" kB").parse::<u64>().ok()? << 10)
 }
 
+/// The most that the driver pins for one buffer: a power of two in a huge page, or whole huge pages.
+pub fn pinned_for(bytes: u128) -> u128 {
+    const HUGE_PAGE: u128 = 2 << 20;
+    if bytes < HUGE_PAGE { bytes.next_power_of_two() } else { bytes.next_multiple_of(HUGE_PAGE) }
+}
+
+/// What the tightest of this process's control groups has left. Its file cache can be reclaimed.
+fn room_in_cgroup(root: &Path) -> Option<u64> {
+    let groups = attribute(root.join("proc/self/cgroup"))?;
+    let rooms = groups.lines().filter_map(|line| {
+        let (mount, limit, usage, cache, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("", "memory.max", "memory.current", "file", group),
+            [_, "memory", group] => {
+                ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", group)
+            }
+            _ => return None,
+        };
+        let room = |group: &Path| {
+            let read = |name| attribute(root.join("sys/fs/cgroup").join(mount).join(group).join(name));
+            let [limit, usage] = [limit, usage].map(|name| read(name)?.parse::<u64>().ok());
+            let statistics = read("memory.stat")?;
+            let cache =
+                statistics.lines().find_map(|line| line.strip_prefix(cache)?.strip_prefix(' ')?.parse().ok());
+            Some(limit?.saturating_sub(usage?.saturating_sub(cache?)))
+        };
+        Path::new(group.trim_start_matches('/')).ancestors().filter_map(room).min()
+    });
+    rooms.min()
+}
+
 /// Pinned memory cannot be swapped, so asking for too much would get some process killed. `flags` would lower it.
-pub fn require_memory(needed: u128, flags: &str) -> Result<()> {
-    let Some(available) = bytes("/proc/meminfo", "MemAvailable") else { return Ok(()) };
-    let reserved = field("/proc/meminfo", "HugePages_Free").and_then(|count| count.parse::<u64>().ok());
-    let available = available + reserved.unwrap_or(0) * bytes("/proc/meminfo", "Hugepagesize").unwrap_or(0);
-    let (needed, available) = (needed >> 20, available >> 20);
-    ensure!(
-        needed <= available.into(),
-        "the buffers need {needed} MiB, but {available} MiB is available; lower {flags}"
-    );
+pub fn require_memory(buffers: u128, flags: &str) -> Result<()> {
+    /// For the card's tables, and for stacks and heaps.
+    const BESIDES: u128 = 64 << 20;
+    const MEMORY: &str = "/proc/meminfo";
+    let needed = buffers + BESIDES;
+    let reserved = field(MEMORY, "HugePages_Free").and_then(|count| count.parse::<u64>().ok());
+    let reserved = reserved.unwrap_or(0) * bytes(MEMORY, "Hugepagesize").unwrap_or(0);
+    let mebibytes = needed >> 20;
+    if let Some(ordinary) =
+        bytes(MEMORY, "MemAvailable").into_iter().chain(room_in_cgroup("/".as_ref())).min()
+    {
+        let available = ordinary.saturating_add(reserved) >> 20;
+        ensure!(
+            mebibytes <= available.into(),
+            "the buffers need {mebibytes} MiB, but {available} MiB is available; lower {flags}"
+        );
+    }
+    // Asking, without touching it, meets `ulimit -v` and strict overcommitment now, where it is no abort.
+    let mut probe = Vec::<u8>::new();
+    let is_granted = usize::try_from(needed).is_ok_and(|needed| probe.try_reserve_exact(needed).is_ok());
+    std::hint::black_box(probe);
+    ensure!(is_granted, "the buffers need {mebibytes} MiB, which this process may not have; lower {flags}");
     Ok(())
 }
 
@@ -76,4 +123,28 @@ pub fn pin_to(cores: &[usize]) -> Result<()> {
     let outcome =
         cores.iter().try_for_each(|&core| set.set(core)).and_then(|()| sched_setaffinity(THIS_THREAD, &set));
     outcome.with_context(|| format!("this process may not run on core {cores:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_tightest_control_group_counts_and_its_cache_does_not() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, text)).unwrap();
+        };
+        write("proc/self/cgroup", "0::/job/step\n");
+        assert_eq!(room_in_cgroup(root.path()), None);
+        for (group, limit) in [("", "9000"), ("job", "1000"), ("job/step", "max")] {
+            write(&format!("sys/fs/cgroup/{group}/memory.max"), limit);
+            write(&format!("sys/fs/cgroup/{group}/memory.current"), "700");
+            write(&format!("sys/fs/cgroup/{group}/memory.stat"), "file_mapped 1\nfile 400\n");
+        }
+        assert_eq!(room_in_cgroup(root.path()), Some(700));
+    }
 }

@@ -12,6 +12,7 @@ mod ipoib;
 mod link;
 mod machine;
 mod manual;
+mod output;
 mod path;
 mod pattern;
 mod pingpong;
@@ -27,6 +28,7 @@ mod text;
 mod trace;
 mod xrc;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -125,7 +127,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"))
+        .format(|out, record| {
+            let message = record.args().to_string();
+            writeln!(out, "[{:5} {}] {}", record.level(), record.target(), text::printable_lines(&message))
+        })
+        .init();
     let arguments = bench::arguments();
     let is_bench = arguments.get(1).is_some_and(|word| word == "bench");
     let cli =

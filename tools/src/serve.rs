@@ -25,7 +25,7 @@ const MAX_PRINTED: u64 = 1000;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Offer one card, or two cabled ones, over vfio-user until SIGINT or SIGTERM
-    #[command(after_help = "Each broken rule is printed, and makes the exit status 1.\n\n\
+    #[command(after_help = "Each broken rule or warning is printed, and makes the exit status 1.\n\n\
                             Example: mlx4ctl model serve --socket a.sock --socket b.sock")]
     Serve(Args),
     /// Make something go wrong with a card that is being served
@@ -78,11 +78,15 @@ pub struct Args {
     /// Capture the packets of all cards, for Wireshark
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
+    /// Print warnings, but do not fail for them. They are of rules that no source shows firmware enforcing
+    #[arg(long)]
+    allow_warnings: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let options: Options = format!("card={},link={},{}", args.card, args.link, args.options).parse()?;
     ensure!(!options.has_virtual_clock(), "a served card follows real time; leave out `clock=virtual`");
+    options.check_served(None)?;
     ensure!(args.trace.len() <= args.socket.len(), "each --trace needs a --socket");
     let cards = match args.socket.len() {
         1 => vec![Card::new(&options)],
@@ -92,11 +96,12 @@ pub fn run(args: &Args) -> Result<()> {
     catch_interrupts()?;
     args.pcap.iter().try_for_each(|path| crate::capture::start(path, &cards))?;
 
-    let broken = Arc::new(AtomicU64::new(0));
+    // Broken rules, and warnings.
+    let counts = Arc::new([0, 0].map(AtomicU64::new));
     let mut sockets = Sockets(Vec::new());
     for (index, (card, path)) in cards.into_iter().zip(&args.socket).enumerate() {
         let trace = args.trace.get(index).map(|path| Writer::create(path, "model", false)).transpose()?;
-        let broken = Arc::clone(&broken);
+        let counts = Arc::clone(&counts);
         card.observe(Some(Box::new(move |event| {
             if let Some((trace, event)) =
                 trace.as_ref().and_then(|trace| Some((trace, trace::Event::from_model(event)?)))
@@ -104,14 +109,17 @@ pub fn run(args: &Args) -> Result<()> {
                 trace.write(event);
             }
             if let Event::Violation(violation) = event
-                && broken.fetch_add(1, Ordering::Relaxed) < MAX_PRINTED
+                && counts[usize::from(violation.is_warning)].fetch_add(1, Ordering::Relaxed) < MAX_PRINTED
             {
-                say(format_args!("card {index}: broken rule {violation}"));
+                say(format_args!("card {index}: {}", trace::Event::from(*violation).describe_violation()));
             }
         })));
         let control = sockets.listen(&control_path(path))?;
         let server = Server::new(card.clone(), sockets.listen(path)?);
-        thread::spawn(move || control.incoming().flatten().for_each(|stream| _ = answer(&card, &stream)));
+        let options = options.clone();
+        thread::spawn(move || {
+            control.incoming().flatten().for_each(|stream| _ = answer(&card, &options, &stream))
+        });
         thread::spawn(move || {
             loop {
                 if let Err(error) = server.serve_client() {
@@ -126,8 +134,12 @@ pub fn run(args: &Args) -> Result<()> {
     while check_interrupt().is_ok() {
         thread::sleep(Duration::from_millis(50));
     }
-    let broken = broken.load(Ordering::Relaxed);
+    let [broken, warnings] = counts.each_ref().map(|count| count.load(Ordering::Relaxed));
     ensure!(broken == 0, "rules of the model were broken {broken} times");
+    ensure!(
+        warnings == 0 || args.allow_warnings,
+        "the model gave {warnings} warnings; --allow-warnings accepts them"
+    );
     say(format_args!("no rule of the model was broken"));
     Ok(())
 }
@@ -170,7 +182,7 @@ fn read_line(stream: &UnixStream, limit: u64) -> io::Result<String> {
 }
 
 /// Serves one request: `census`, or a fault.
-fn answer(card: &Card, mut stream: &UnixStream) -> io::Result<()> {
+fn answer(card: &Card, options: &Options, mut stream: &UnixStream) -> io::Result<()> {
     let request = read_line(stream, MAX_REQUEST)?;
     if request == "census" {
         let census = card.census();
@@ -178,11 +190,13 @@ fn answer(card: &Card, mut stream: &UnixStream) -> io::Result<()> {
             "commands": census.commands, "packets": census.packets, "link_bytes": census.link_bytes,
             "qps": census.qps, "srqs": census.srqs, "cqs": census.cqs, "eqs": census.eqs, "mpts": census.mpts,
             "dma_bytes": census.dma_bytes, "dma_mappings": census.dma_mappings,
-            "lent_bytes": census.lent_bytes,
+            "lent_bytes": census.lent_bytes, "legacy_interrupts": census.legacy_interrupts,
+            "requests_waiting": census.requests_waiting, "requests_done": census.requests_done,
+            "requests_refused": census.requests_refused,
         });
         return writeln!(stream, "ok {counts}");
     }
-    match request.parse().map(|fault| card.inject(fault)) {
+    match request.parse().and_then(|fault| options.check_served(Some(fault)).map(|()| card.inject(fault))) {
         Ok(()) => writeln!(stream, "ok"),
         Err(error) => writeln!(stream, "{error}"),
     }

@@ -9,9 +9,11 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use crate::text::printable_lines;
+
 /// Prints a result. A reader that has gone, as `head` does, is no failure.
 pub fn print(text: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    match writeln!(io::stdout(), "{}", printable_lines(&text.to_string())) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome.context("writing to standard output"),
     }
@@ -19,7 +21,7 @@ pub fn print(text: impl Display) -> Result<()> {
 
 /// Prints to standard error. If that fails, there is nowhere left to say so.
 pub fn say(text: impl Display) {
-    drop(writeln!(io::stderr(), "{text}"));
+    drop(writeln!(io::stderr(), "{}", printable_lines(&text.to_string())));
 }
 
 /// Tells someone who is watching what the wait is for.

@@ -1,5 +1,6 @@
-//! Text as people save it.
+//! Text as people save it, and as it can safely be shown.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -32,4 +33,33 @@ pub fn read(path: &Path, limit: u64) -> Result<String> {
 /// Lines may end in LF, CRLF or CR.
 pub fn lines(text: &str) -> impl Iterator<Item = &str> {
     text.split('\n').flat_map(|line| line.trim_end_matches('\r').split('\r'))
+}
+
+/// One line with nothing that a terminal would obey or XML forbid.
+pub fn printable(text: &str) -> String {
+    escape(text, &[])
+}
+
+/// The same for text that has a layout.
+pub fn printable_lines(text: &str) -> String {
+    escape(text, &['\n', '\t'])
+}
+
+/// Escapes as JSON does, so that a JSON document keeps its meaning.
+fn escape(text: &str, kept: &[char]) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for letter in text.chars() {
+        if (letter.is_control() || matches!(letter, '\u{fffe}' | '\u{ffff}')) && !kept.contains(&letter) {
+            shown += &format!("\\u{:04x}", u32::from(letter));
+        } else {
+            shown.push(letter);
+        }
+    }
+    shown
+}
+
+/// One word of a command that the user may paste into a shell.
+pub fn quoted(word: impl AsRef<OsStr>) -> String {
+    let word = word.as_ref().to_string_lossy();
+    shlex::Quoter::new().allow_nul(true).quote(&word).unwrap_or_default().into_owned()
 }

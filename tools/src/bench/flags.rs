@@ -67,7 +67,7 @@ pub struct Args {
     #[command(flatten)]
     pub(super) peer: PeerArgs,
     /// Run both ends on one port of one card
-    #[arg(long, conflicts_with_all = ["host", "ipoib"])]
+    #[arg(long, conflicts_with_all = ["host", "ipoib", "bind_source_ip"])]
     pub(super) loopback: bool,
     #[command(flatten)]
     pub(super) work: Work,

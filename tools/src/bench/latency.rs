@@ -49,6 +49,9 @@ pub(super) fn run(lane: &mut Lane<'_>, watch: &mut Watch<'_>, samples: &mut Samp
     for number in 0..limit {
         let now = rally.watch.now;
         let is_measured = number > 0 && rally.watch.phase() == Phase::Measured;
+        if number + 1 == limit {
+            rally.watch.announce_end();
+        }
         rally.post(number)?;
         // The message is on its way, so this delays nothing.
         let sample = now.saturating_sub(std::mem::replace(&mut last_post, now));

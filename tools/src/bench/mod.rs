@@ -40,14 +40,15 @@ pub fn run(args: &Args) -> Result<()> {
     let (plan, ends) = (Plan::new(args)?, 1 + u8::from(args.loopback));
     let (recorder, locator) = (Recorder::new(&args.output)?, args.card.locator()?);
     let cores = choose_cores(args, &locator, plan.threads * u32::from(ends))?;
-    let meeting = (!args.loopback).then(|| args.peer.prepare()).transpose()?;
+    let meeting = (!args.loopback).then(|| args.peer.prepare(&locator)).transpose()?;
     let clock = Clock::new();
 
     let mut document = None;
     let outcome = args.card.with_management(meeting.as_ref().is_some_and(Meeting::needs_management)).run(
         |least| plan.profile(least),
         |device, origin| {
-            plan.check_limits(device.capabilities(), ends)?;
+            plan.check_limits(device.capabilities())?;
+            plan.check_memory(ends)?;
             let (peer, link) = match &meeting {
                 Some(meeting) => {
                     args.link.advertise(device, plan.connection == Connection::Ud)?;

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use mlx4_vfio::{Capabilities, Mtu, Profile};
 
 use super::flags::{Args, Atomic, Connection, Figure, Test, name};
-use crate::machine::require_memory;
+use crate::machine::{pinned_for, require_memory};
 use crate::terminal::Usage;
 
 const LARGEST_OF_ALL: u32 = 8 << 20;
@@ -212,11 +212,13 @@ impl Plan {
         }
     }
 
-    /// An upper bound on the memory of one end.
+    /// An upper bound on the buffers and rings of one end.
     fn bytes(&self) -> u128 {
         const LARGEST_WQE_AND_CQE: u128 = 1024 + 64;
+        /// The cycle of small messages, a GRH, and the rest of a cache line.
+        const PADDING: u128 = 4096 + 128;
         let size = u128::from(if self.connection == Connection::Ud { 4096 } else { self.largest() });
-        let buffers = (size + 4096) * u128::from(self.landing_slots() + 1);
+        let buffers = pinned_for((size + PADDING) * (u128::from(self.landing_slots()) + 1));
         let entries = u128::from(self.tx_depth) + u128::from(self.rx_depth) + 64;
         (buffers + 2 * entries * LARGEST_WQE_AND_CQE) * u128::from(self.qps)
     }
@@ -234,7 +236,7 @@ impl Plan {
     }
 
     /// Names the flag that asks too much, before anything is created.
-    pub(super) fn check_limits(&self, caps: &Capabilities, ends: u8) -> Result<()> {
+    pub(super) fn check_limits(&self, caps: &Capabilities) -> Result<()> {
         let deepest_receives = if self.use_srq { caps.max_srq_depth } else { caps.max_send_depth };
         for (flag, value, limit) in [
             ("--size", self.largest(), caps.max_message_bytes),
@@ -243,7 +245,20 @@ impl Plan {
         ] {
             ensure!(value <= limit, "{flag} is {value}, but the card's limit is {limit}");
         }
-        require_memory(self.bytes() * u128::from(ends), "--size, --qp or the depths")
+        Ok(())
+    }
+
+    pub(super) fn check_memory(&self, ends: u8) -> Result<()> {
+        /// Two stamps for each message, which are merged into a second pair of lists, and sorted.
+        const FOR_PEAK: u128 = 96;
+        let each = if self.is_latency { 8 } else { FOR_PEAK * u128::from(self.with_peak) };
+        let samples = each * u128::from(self.messages().unwrap_or(0));
+        // Each thread keeps a payload, and a copy of what arrives.
+        let copies = 2 * u128::from(self.verify) * u128::from(self.largest()) * u128::from(self.threads);
+        require_memory(
+            (self.bytes() + samples + copies) * u128::from(ends),
+            "--size, --qp, --iters or the depths",
+        )
     }
 }
 

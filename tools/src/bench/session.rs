@@ -61,11 +61,22 @@ pub(super) fn run(
         sheet.begin(&plan, mtu, crew, [&session.ours, &session.theirs])?;
     }
     let mut report = |size, flight| sheet.as_mut().map_or(Ok(()), |sheet| sheet.add(&plan, size, flight));
-    crate::dump::witness(if plan.is_latency {
-        session.latency(&mut report)
+    // The last size counts only if the peer stays to the end.
+    let mut last = None;
+    let mut report_or_hold = |size, flight| {
+        if size != plan.largest() {
+            return report(size, flight);
+        }
+        last = Some(flight);
+        Ok(())
+    };
+    let outcome = if plan.is_latency {
+        session.latency(&mut report_or_hold)
     } else {
-        session.bandwidth(&mut report)
-    })
+        session.bandwidth(&mut report_or_hold)
+    };
+    crate::dump::witness(session.exchange.peer.explain(outcome))?;
+    last.map_or(Ok(()), |flight| report(plan.largest(), flight))
 }
 
 type Report<'a> = dyn FnMut(u32, Flight) -> Result<()> + 'a;
@@ -171,8 +182,14 @@ impl<'a> Session<'a> {
             if plan.verb == Verb::Send {
                 self.barrier()?;
             }
-            let samples =
-                self.crew.run(&mut self.lanes, self.exchange.peer, |_| Samples::new(plan), latency::run)?;
+            let ends_unannounced = plan.verb == Verb::Write && size == plan.largest();
+            let samples = self.crew.run(
+                &mut self.lanes,
+                self.exchange.peer,
+                ends_unannounced,
+                |_| Samples::new(plan),
+                latency::run,
+            )?;
             samples.into_iter().try_for_each(|samples| report(size, Flight::Latency(samples)))?;
         }
         if plan.verb == Verb::Write { Ok(()) } else { self.barrier() }
@@ -225,6 +242,7 @@ impl<'a> Session<'a> {
         let tallies = crew.run(
             &mut self.lanes,
             self.exchange.peer,
+            false,
             |lane| Ok(Tally::new(lane)),
             |lane, watch, tally| bandwidth::run(lane, watch, tally, give_up),
         )?;

@@ -40,10 +40,18 @@ pub(super) enum Phase {
     Over,
 }
 
+/// Between the timed loops and their supervisor.
+#[derive(Default)]
+pub(super) struct Signs {
+    /// Whoever sets it reports the reason.
+    pub(super) stop: AtomicBool,
+    /// A rally has come to its last message.
+    pub(super) is_ending: AtomicBool,
+}
+
 pub(super) struct Watch<'a> {
     clock: &'a Clock,
-    /// Whoever sets it reports the reason.
-    stop: &'a AtomicBool,
+    signs: &'a Signs,
     /// A card in software, which needs this CPU to get on.
     model: Option<&'a Device>,
     length: Length,
@@ -61,13 +69,13 @@ pub(super) struct Watch<'a> {
 impl<'a> Watch<'a> {
     pub(super) fn new(
         clock: &'a Clock,
-        stop: &'a AtomicBool,
+        signs: &'a Signs,
         model: Option<&'a Device>,
         length: Length,
         timeout: Duration,
     ) -> Self {
         let (now, patience, bounds) = (clock.counter.raw(), clock.ticks(timeout), [u64::MAX; 3]);
-        Self { clock, stop, model, length, timeout, patience, bounds, last_work: now, now, busy: 0 }
+        Self { clock, signs, model, length, timeout, patience, bounds, last_work: now, now, busy: 0 }
     }
 
     /// Starts the phases, and gives the time.
@@ -80,6 +88,10 @@ impl<'a> Watch<'a> {
             }
         };
         self.now
+    }
+
+    pub(super) fn announce_end(&self) {
+        self.signs.is_ending.store(true, Relaxed);
     }
 
     #[inline(always)]
@@ -100,7 +112,7 @@ impl<'a> Watch<'a> {
             self.busy += self.now.saturating_sub(before);
         }
         self.last_work = self.now;
-        ensure!(!self.stop.load(Relaxed), "stopped");
+        ensure!(!self.signs.stop.load(Relaxed), "stopped");
         Ok(())
     }
 
@@ -111,7 +123,7 @@ impl<'a> Watch<'a> {
             model.sleep(Duration::from_micros(10));
         }
         self.now = self.clock.counter.raw();
-        ensure!(!self.stop.load(Relaxed), "stopped");
+        ensure!(!self.signs.stop.load(Relaxed), "stopped");
         ensure!(
             self.silence() < self.patience,
             "nothing has come for {:?}; do both ends have the same flags, and a way to each other?",

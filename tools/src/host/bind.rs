@@ -14,6 +14,7 @@ use nix::unistd::{Uid, User};
 use super::{Host, VFIO, users};
 use crate::machine::attribute;
 use crate::terminal::{Usage, catch_interrupts, print};
+use crate::text::quoted;
 
 const KERNEL_DRIVER: &str = "mlx4_core";
 /// Linux's driver takes seconds to start or stop a card, and a minute if a command hangs.
@@ -53,8 +54,8 @@ impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Load(module) => write!(f, "modprobe {module}"),
-            Self::Write(path, text) => write!(f, "echo {text} > {}", path.display()),
-            Self::Chown(path, owner) => write!(f, "chown {owner} {}", path.display()),
+            Self::Write(path, text) => write!(f, "echo {} > {}", quoted(text), quoted(path)),
+            Self::Chown(path, owner) => write!(f, "chown {owner} {}", quoted(path)),
         }
     }
 }
@@ -115,7 +116,15 @@ impl<'a> Move<'a> {
 
     /// Refuses a card that could not be opened after the move.
     pub(super) fn check(&self) -> Result<()> {
+        self.check_virtual_functions()?;
         Ok(self.card.check_siblings().and_then(|()| self.card.check_group())?)
+    }
+
+    /// No flag overrides this: mlx4_core would stop the card under them, and vfio-pci would then refuse it.
+    fn check_virtual_functions(&self) -> Result<()> {
+        self.card.check_virtual_functions().map_err(|error| {
+            anyhow!("{error}\n  {}", users::of_virtual_functions(&self.target.host, &self.card).join("\n  "))
+        })
     }
 
     fn write(&self, path: PathBuf, text: &str) -> Result<()> {
@@ -205,6 +214,9 @@ pub fn bind(args: &Args) -> Result<()> {
 
 pub fn unbind(target: &Target) -> Result<()> {
     let plan = Move::new(target)?;
+    if plan.driver.as_deref() != Some(KERNEL_DRIVER) {
+        plan.check_virtual_functions()?;
+    }
     // The kernel would wait for them for ever.
     let uses = users::of_vfio(&target.host, &plan.card);
     ensure!(uses.is_empty(), "{} is in use: {}. End that first", plan.card, uses.join("; "));

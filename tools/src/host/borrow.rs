@@ -16,6 +16,7 @@ use nix::unistd::{Pid, setsid};
 use super::bind::{Move, Target};
 use super::users;
 use crate::terminal::{catch_interrupts, check_interrupt, print, say};
+use crate::text::quoted;
 
 /// Time for the last words to reach whoever is logged in over the card.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -48,7 +49,8 @@ pub fn run(args: &Args) -> Result<()> {
     plan.check()?;
     if args.target.dry_run {
         plan.to_vfio(None)?;
-        return print(format_args!("{}\nthen the card would go back", args.job.join(" ".as_ref()).display()));
+        let job: Vec<_> = args.job.iter().map(quoted).collect();
+        return print(format_args!("{}\nthen the card would go back", job.join(" ")));
     } else if std::env::var_os(DETACHED).is_some() {
         return supervise(args, &plan);
     }

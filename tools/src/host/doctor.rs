@@ -1,7 +1,5 @@
 //! `mlx4ctl doctor`: all that a host needs, each with its fix. It opens no device, and changes nothing.
 
-use std::fs;
-
 use anyhow::{Result, ensure};
 use mlx4_vfio::Error;
 use mlx4_vfio::inspect::PciFunction;
@@ -65,6 +63,42 @@ fn judge(outcome: mlx4_vfio::Result<impl Into<String>>) -> Finding {
     }
 }
 
+/// The group, and VFIO's driver for it.
+fn iommu(host: &Host, card: &PciFunction) -> Finding {
+    const TYPE1: &str = "vfio_iommu_type1";
+    let mut finding = judge(card.iommu_group().map(|group| format!("group {group}")));
+    let is_loaded = |module| host.path("sys/module").join(module).exists();
+    if finding.verdict == Verdict::Failed {
+        let mode = attribute(host.path("sys/module/vfio/parameters/enable_unsafe_noiommu_mode"));
+        if mode.as_deref() == Some("Y") && !finding.found.contains("no-IOMMU") {
+            finding.found += ", and VFIO's no-IOMMU mode cannot map memory for DMA";
+        }
+        return finding;
+    } else if is_loaded(TYPE1) {
+        return finding;
+    }
+    let release = attribute(host.path("proc/sys/kernel/osrelease")).unwrap_or_default();
+    let is_listed =
+        |list| Some(attribute(host.path("lib/modules").join(&release).join(list))?.contains(TYPE1));
+    let is_installed =
+        is_listed("modules.dep").map(|is_module| is_module || is_listed("modules.builtin") == Some(true));
+    // A kernel that is built without it may have iommufd answer in its place.
+    let has_stand_in = is_loaded("iommufd") && host.path("sys/class/misc/vfio").exists();
+    match is_installed {
+        Some(false) if has_stand_in => finding,
+        Some(false) => bad(
+            format!("this kernel has no {TYPE1}, so VFIO cannot map memory for DMA"),
+            "install the kernel's other modules, or boot a kernel with CONFIG_VFIO_IOMMU_TYPE1",
+        ),
+        // Otherwise it comes with vfio, which `bind` loads.
+        _ if is_loaded("vfio") || is_loaded("vfio_pci") => bad(
+            format!("{TYPE1} is not loaded, so VFIO cannot map memory for DMA"),
+            format!("run `modprobe {TYPE1}` as root"),
+        ),
+        _ => finding,
+    }
+}
+
 fn interrupt_remapping(host: &Host) -> Finding {
     let irqs = host.path("sys/kernel/irq");
     let chips: Vec<_> =
@@ -85,7 +119,7 @@ fn interrupt_remapping(host: &Host) -> Finding {
 }
 
 fn reserved_regions(card: &PciFunction) -> Finding {
-    let regions = fs::read_to_string(card.path().join("iommu_group/reserved_regions")).unwrap_or_default();
+    let regions = attribute(card.path().join("iommu_group/reserved_regions")).unwrap_or_default();
     match regions.lines().find_map(|line| line.strip_suffix(" direct")) {
         Some(range) => bad(
             format!(
@@ -188,7 +222,7 @@ fn examine(host: &Host, card: &PciFunction) -> Vec<(&'static str, Finding)> {
     if findings[0].1.verdict == Verdict::Failed {
         return findings;
     }
-    findings.push(("iommu", judge(card.iommu_group().map(|group| format!("group {group}")))));
+    findings.push(("iommu", iommu(host, card)));
     if let Ok(group) = card.iommu_group() {
         findings.extend([
             ("interrupt remapping", interrupt_remapping(host)),

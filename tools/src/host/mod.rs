@@ -62,7 +62,6 @@ fn product(card: &PciFunction) -> &'static str {
     match card.id().map_or(0, |(_, device)| device) {
         0x1003 => "ConnectX-3",
         0x1007 => "ConnectX-3 Pro",
-        0x1002 | 0x1004 => "virtual function",
         ..0x1000 => "in flash recovery",
         _ => "ConnectX-2",
     }

@@ -11,6 +11,7 @@ use mlx4_vfio::{
 
 use super::{Address, Args};
 use crate::link::Link;
+use crate::socket::{HungUp, Peer};
 use crate::terminal::check_interrupt;
 
 /// At least one send in this many is signaled, so that a queue of twice the depth never fills.
@@ -102,12 +103,12 @@ impl<'a> Game<'a> {
     }
 
     /// The server starts, and each end answers every message until it has sent its share. Gives how many came.
-    pub(super) fn play(&mut self, is_server: bool) -> Result<u64> {
+    pub(super) fn play(&mut self, is_server: bool, peers: &[Peer]) -> Result<u64> {
         (0..self.connections()).filter(|_| is_server).try_for_each(|client| self.send(client))?;
         let total = self.connections() as u64 * u64::from(self.args.num_tests);
         for count in 0..total {
             let completion = self
-                .until(|game| game.next_receive())
+                .until(peers, |game| game.next_receive())
                 .with_context(|| format!("after {count} of {total} messages"))?;
             completion.status().context("a receive failed")?;
             self.post_receive()?;
@@ -119,7 +120,7 @@ impl<'a> Game<'a> {
                 self.send(client)?;
             }
         }
-        self.until(|game| Ok((game.awaited == 0).then_some(())))?;
+        self.until(peers, |game| Ok((game.awaited == 0).then_some(())))?;
         Ok(total)
     }
 
@@ -145,9 +146,9 @@ impl<'a> Game<'a> {
         Ok(if self.args.events { self.receive_cq.wait(SLICE)? } else { self.receive_cq.poll()? })
     }
 
-    /// Repeats `probe` until it gives something, and meanwhile watches the sends.
-    fn until<T>(&mut self, probe: impl Fn(&mut Self) -> Result<Option<T>>) -> Result<T> {
-        let start = self.device.now();
+    /// Repeats `probe` until it gives something, and meanwhile watches the sends and the peers.
+    fn until<T>(&mut self, peers: &[Peer], probe: impl Fn(&mut Self) -> Result<Option<T>>) -> Result<T> {
+        let (start, mut is_deserted) = (self.device.now(), false);
         loop {
             check_interrupt()?;
             while let Some(completion) = self.send_cq.poll()? {
@@ -157,6 +158,8 @@ impl<'a> Game<'a> {
             if let Some(value) = probe(self)? {
                 return Ok(value);
             }
+            // Only after one more look, since a failed completion may say why the peer left.
+            ensure!(!is_deserted, HungUp::InMidRun);
             let waited = self.device.now() - start;
             ensure!(
                 waited < self.args.peer.timeout(),
@@ -164,6 +167,7 @@ impl<'a> Game<'a> {
                 self.args.peer.timeout()
             );
             if waited > Duration::from_millis(1) {
+                is_deserted = peers.iter().any(Peer::has_hung_up);
                 self.device.check_health()?;
                 self.device.sleep((waited / 8).min(SLICE));
             }

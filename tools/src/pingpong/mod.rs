@@ -6,11 +6,12 @@ mod game;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use mlx4_vfio::{Device, Gid, Mtu};
+use mlx4_vfio::{Device, Gid, Mtu, Profile};
 use serde_json::json;
 
 use crate::card::{CardArgs, Origin};
 use crate::link::{Link, LinkArgs, parse_mtu};
+use crate::machine::require_memory;
 use crate::socket::{Meeting, PeerArgs};
 use crate::terminal::{merge, print};
 use address::{Address, RECORD_BYTES};
@@ -57,12 +58,18 @@ impl Args {
     }
 }
 
+/// With room to translate the buffer, whose run of entries is rounded up to a power of two.
+fn profile(args: &Args, least: Profile) -> Profile {
+    let translations = least.translations.max(args.size / 1024);
+    least.translations(translations)
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let meeting = args.peer.prepare()?;
+    let meeting = args.peer.prepare(&args.card.locator()?)?;
     let (origin, link, round_trips) = args
         .card
         .with_management(meeting.needs_management())
-        .run(|profile| profile, |device, origin| play(args, device, origin, &meeting))?;
+        .run(|least| profile(args, least), |device, origin| play(args, device, origin, &meeting))?;
     if !args.json {
         return print("success");
     }
@@ -76,6 +83,7 @@ fn play(args: &Args, device: &Device, origin: Origin, meeting: &Meeting) -> Resu
     let is_server = args.peer.is_server();
     let limit = device.capabilities().max_message_bytes;
     ensure!(args.size <= limit, "--size is {}, but the card's limit is {limit}", args.size);
+    require_memory(args.size.into(), "--size")?;
     args.say(&origin)?;
     args.link.advertise(device, false)?;
     let (first, link) = meeting.meet_and_link(device, origin.model, &args.link)?;
@@ -85,7 +93,7 @@ fn play(args: &Args, device: &Device, origin: Origin, meeting: &Meeting) -> Resu
     let mut game = Game::new(device, args, &link, if is_server { args.clients } else { 1 })?;
     let (mut peers, mut first) = (Vec::new(), Some(first));
     for index in 0..game.connections() {
-        let (mut peer, local) = (first.take().map_or_else(|| meeting.meet(), Ok)?, game.address(index));
+        let (mut peer, local) = (first.take().map_or_else(|| meeting.meet(&peers), Ok)?, game.address(index));
         // The client speaks first, and the server answers once it can receive.
         if !is_server {
             peer.send(&local.encode())?;
@@ -99,7 +107,9 @@ fn play(args: &Args, device: &Device, origin: Origin, meeting: &Meeting) -> Resu
         args.say(format_args!("   local: {local}\n  remote: {remote}"))?;
         peers.push(peer);
     }
-    let round_trips = crate::dump::witness(game.play(is_server))?;
+    let outcome = game.play(is_server, &peers);
+    let round_trips =
+        crate::dump::witness(peers.iter().fold(outcome, |outcome, peer| peer.explain(outcome)))?;
 
     // Nobody leaves before all have their last message, which may pass through another client's target.
     if !is_server {

@@ -10,15 +10,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 pub use tables::scale_table;
 
+use crate::output::Output;
 use crate::results::{Bench, Body, Document, Row, System, load};
 use crate::terminal::print;
+use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// What `bench`, `scale` or perftest saved with --out_json. Later runs are compared with the first
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// Where the plots go
+    /// Where the plots go. An earlier NAME.svg moves to NAME.N.svg
     #[arg(short, long, value_name = "DIRECTORY", default_value = "mlx4-plots")]
     out: PathBuf,
     /// Print only the tables
@@ -124,7 +126,7 @@ pub fn run(args: &Args) -> Result<()> {
     for path in &args.files {
         let is_unique = args.files.iter().filter(|other| other.file_stem() == path.file_stem()).count() == 1;
         let name = path.file_stem().filter(|_| is_unique).map_or(&**path, Path::new).display().to_string();
-        let run = Run { name, document: load(path)? };
+        let run = Run { name: printable(&name), document: load(path)? };
         if !runs.last_mut().is_some_and(|last| last.absorb(&run)) {
             runs.push(run);
         }
@@ -141,8 +143,8 @@ pub fn run(args: &Args) -> Result<()> {
     }
     for (name, figure) in charts::all(&runs) {
         let (path, svg) = (args.out.join(format!("{name}.svg")), figure.draw()?);
-        let written = fs::create_dir_all(&args.out).and_then(|()| fs::write(&path, svg));
-        written.with_context(|| format!("cannot write {}", path.display()))?;
+        fs::create_dir_all(&args.out).with_context(|| format!("cannot write {}", path.display()))?;
+        Output::new(None, &path)?.write(svg)?;
         print(format_args!("wrote {}", path.display()))?;
     }
     Ok(())

@@ -6,6 +6,8 @@ use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint};
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 
+use crate::text::printable;
+
 /// Okabe and Ito's colours, which the colour-blind can tell apart.
 const COLOURS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
@@ -203,11 +205,11 @@ impl Figure {
                     panels_end + LINE * (nth / across) as i32,
                 );
                 series.stroke(&page, vec![(x, y + 6), (x + 31, y + 6)])?;
-                page.draw_text(&series.label, &(FONT, 16).into(), (x + 38, y))?;
+                page.draw_text(&printable(&series.label), &(FONT, 16).into(), (x + 38, y))?;
             }
             for (note, nth) in self.notes.iter().zip(0..) {
                 page.draw_text(
-                    note,
+                    &printable(note),
                     &TextStyle::from((FONT, 15)).color(&RGBColor(80, 80, 80)),
                     (68, notes_start + LINE * nth),
                 )?;

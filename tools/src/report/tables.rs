@@ -4,6 +4,7 @@ use comfy_table::{CellAlignment, Table, presets};
 
 use super::{Comparison, Measure, Run};
 use crate::results::{Bench, Body, Point, Row};
+use crate::text::printable;
 
 const CAVEAT: &str = "\nTimes and rates are a software model's, and not a card's.";
 
@@ -25,7 +26,7 @@ pub fn scale_table(points: &[Point], on_model: bool) -> String {
         vec![
             point.receivers.to_string(),
             point.peers.to_string(),
-            point.connection.clone(),
+            printable(&point.connection),
             point.qps.to_string(),
             point.cqs.to_string(),
             format!("{:.1}", point.context_bytes as f64 / 1024.0),
@@ -74,7 +75,7 @@ pub(super) fn of_run(run: &Run) -> String {
             (what, bench_table(bench, run.is_model()))
         }
     };
-    format!("{}: {what} ({})\n{table}\n", run.name, run.provenance())
+    format!("{}: {} ({})\n{table}\n", run.name, printable(&what), printable(&run.provenance()))
 }
 
 pub(super) fn of_comparison(measure: Measure, Comparison { base, other, rows }: &Comparison<'_>) -> String {

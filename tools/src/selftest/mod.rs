@@ -7,6 +7,7 @@ mod report;
 mod scenarios;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use mlx4_vfio::inspect::Call;
@@ -15,6 +16,7 @@ use mlx4_vfio::{Device, Reset, Stage};
 use crate::card::{CardArgs, Origin, Subject};
 use crate::dump;
 use crate::link::LinkArgs;
+use crate::output::Output;
 use crate::terminal::print;
 use bench::Bench;
 use probes::Skipped;
@@ -26,9 +28,9 @@ const NOT_ASKED: Skipped = Skipped("it could hang the card, so it needs --risky"
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where the report goes
-    #[arg(short, long, value_name = "FILE", default_value = "mlx4-selftest.json")]
-    report: PathBuf,
+    /// Where the report goes [default: mlx4-selftest.json, and an earlier one moves to mlx4-selftest.N.json]
+    #[arg(short, long, value_name = "FILE")]
+    report: Option<PathBuf>,
     /// Also run the probes that could hang the card, or the host
     #[arg(long)]
     risky: bool,
@@ -41,7 +43,7 @@ pub struct Args {
 struct Tester<'a> {
     args: &'a Args,
     subject: Subject,
-    report: Report<'a>,
+    report: Report,
 }
 
 impl Tester<'_> {
@@ -120,7 +122,10 @@ fn reset_under_firmware(card: &CardArgs, subject: &Subject) -> Result<String> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut tester = Tester { args, subject: args.card.prepare()?, report: Report::new(&args.report) };
+    let report = Report::new(Output::new(args.report.as_deref(), "mlx4-selftest.json")?);
+    let (mut subject, file) = (args.card.prepare()?, report.file.clone());
+    subject.on_action = Some(Arc::new(move || file.note_open_card()));
+    let mut tester = Tester { args, subject, report };
     if let Some(card) = tester.find_boot()? {
         tester.exercise(&card)?;
         tester.report.step("probe", "function-reset", || {
@@ -138,10 +143,12 @@ pub fn run(args: &Args) -> Result<()> {
     let [passed, failed, skipped] =
         [Verdict::Passed, Verdict::Failed, Verdict::Skipped].map(|verdict| report.count(verdict));
     report.origin.iter().try_for_each(print)?;
-    print(format_args!(
-        "{passed} passed, {failed} failed, {skipped} skipped; the report is {}",
-        args.report.display()
-    ))?;
+    let output = &report.file.output;
+    let fate = match output.has_earlier() {
+        true => format!("the card did not open, so {} is as it was", output.path().display()),
+        false => format!("the report is {}", output.path().display()),
+    };
+    print(format_args!("{passed} passed, {failed} failed, {skipped} skipped; {fate}"))?;
     ensure!(failed == 0, "{failed} steps failed");
     Ok(())
 }

@@ -1,16 +1,16 @@
 //! What a self-test has found. It is saved before each step, so a host that hangs leaves the step's name.
 
-use std::fs::File;
-use std::io::Write;
-use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Serialize;
 use serde_json::json;
 
 use super::probes::Skipped;
 use crate::card::Origin;
 use crate::machine::attribute;
+use crate::output::Output;
 use crate::terminal::{check_interrupt, print};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -30,15 +30,42 @@ struct Step {
     detail: String,
 }
 
-pub(super) struct Report<'a> {
-    path: &'a Path,
+/// An earlier report gives way only once the card has opened.
+pub(super) struct ReportFile {
+    pub(super) output: Output,
+    card_has_opened: AtomicBool,
+    /// The latest version, until then.
+    held: Mutex<Option<String>>,
+}
+
+impl ReportFile {
+    fn save(&self, text: String) -> Result<()> {
+        if self.output.has_earlier() && !self.card_has_opened.load(Relaxed) {
+            *self.held.lock().unwrap_or_else(PoisonError::into_inner) = Some(text);
+            return Ok(());
+        }
+        self.output.write(text)
+    }
+
+    pub(super) fn note_open_card(&self) {
+        self.card_has_opened.store(true, Relaxed);
+        if let Some(text) = self.held.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            // The end of the step saves again, and reports a failure.
+            drop(self.output.write(text));
+        }
+    }
+}
+
+pub(super) struct Report {
+    pub(super) file: Arc<ReportFile>,
     pub(super) origin: Option<Origin>,
     steps: Vec<Step>,
 }
 
-impl<'a> Report<'a> {
-    pub(super) fn new(path: &'a Path) -> Self {
-        Self { path, origin: None, steps: Vec::new() }
+impl Report {
+    pub(super) fn new(output: Output) -> Self {
+        let file = Arc::new(ReportFile { output, card_has_opened: false.into(), held: Mutex::default() });
+        Self { file, origin: None, steps: Vec::new() }
     }
 
     fn save(&self) -> Result<()> {
@@ -50,10 +77,7 @@ impl<'a> Report<'a> {
             "card": self.origin,
             "steps": self.steps,
         });
-        let write = |mut file: File| writeln!(file, "{document:#}").map(|()| drop(file.sync_all()));
-        File::create(self.path)
-            .and_then(write)
-            .with_context(|| format!("cannot write {}", self.path.display()))
+        self.file.save(format!("{document:#}\n"))
     }
 
     /// Runs one step, and says whether it passed. Only Ctrl-C, or a report that cannot be written, is an error.

@@ -38,14 +38,18 @@ struct Checker<'a, W> {
     out: &'a mut W,
     commands: usize,
     broken: BTreeSet<String>,
+    warnings: BTreeSet<String>,
     differences: BTreeSet<String>,
 }
 
 impl<W: Write> Checker<'_, W> {
-    fn report_rule(&mut self, us: u64, text: String) -> Result<()> {
-        if self.broken.len() < MOST_SHOWN && !self.broken.contains(&text) {
-            writeln!(self.out, "{:11.6} broken rule {text}", us as f64 / 1e6)?;
-            self.broken.insert(text);
+    fn report_rule(&mut self, us: u64, violation: &Event) -> Result<()> {
+        let is_warning = matches!(violation, Event::Violation { warning: true, .. });
+        let (shown, text) =
+            (if is_warning { &mut self.warnings } else { &mut self.broken }, violation.describe_violation());
+        if shown.len() < MOST_SHOWN && !shown.contains(&text) {
+            writeln!(self.out, "{:11.6} {text}", us as f64 / 1e6)?;
+            shown.insert(text);
         }
         Ok(())
     }
@@ -67,7 +71,11 @@ impl<W: Write> Checker<'_, W> {
         let Pending { us, opcode, modifiers, in_param, ref input, .. } = *command;
         let verdict = self.replay.run(opcode, modifiers, in_param, input);
         self.commands += 1;
-        verdict.violation.iter().try_for_each(|violation| self.report_rule(us, violation.to_string()))?;
+        verdict
+            .warnings
+            .iter()
+            .chain(&verdict.violation)
+            .try_for_each(|violation| self.report_rule(us, &violation.into()))?;
         Ok(verdict)
     }
 
@@ -118,14 +126,20 @@ fn nearest_card(args: &Args) -> Result<&'static str> {
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let card = args.card.clone().map_or_else(|| nearest_card(args).map(String::from), Ok)?;
     let replay = Replay::new(&format!("card={card}").parse()?);
-    let mut checker =
-        Checker { replay, out, commands: 0, broken: BTreeSet::new(), differences: BTreeSet::new() };
+    let mut checker = Checker {
+        replay,
+        out,
+        commands: 0,
+        broken: BTreeSet::new(),
+        warnings: BTreeSet::new(),
+        differences: BTreeSet::new(),
+    };
     let mut pending: Option<Pending> = None;
     format::read(&args.file, |record| match record.event {
         Event::Reply { status, out_param, mailbox, .. } => pending
             .take()
             .map_or(Ok(()), |command| checker.compare(&command, status, out_param.value(), &mailbox.0)),
-        Event::Violation { .. } => checker.report_rule(record.us, record.event.describe_violation()),
+        Event::Violation { .. } => checker.report_rule(record.us, &record.event),
         Event::Reset { .. } | Event::Command { .. } => {
             pending.take().map_or(Ok(()), |command| checker.unanswered(&command))?;
             match record.event {

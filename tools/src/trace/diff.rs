@@ -8,13 +8,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use mlx4_model::layout::command::Command;
 use mlx4_model::layout::context::{QP_CONTEXT, mpt, qpc, srqc};
 use mlx4_model::layout::{Kind, wqe};
 
 use super::format::{self, Event};
 use crate::decode::fields::{self, Value};
+use crate::text;
 
 /// The field under which a subject that only one trace has is reported.
 const WHOLE: &str = "(issued)";
@@ -154,6 +155,8 @@ fn region_role(context: &[u8]) -> &'static str {
     }
 }
 
+const MAX_KNOWN: u64 = 1 << 20;
+
 /// A line of the list of known differences.
 struct Known {
     line: usize,
@@ -164,10 +167,10 @@ struct Known {
 
 impl Known {
     fn read(path: &Path) -> Result<Vec<Known>> {
-        let text =
-            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let lines =
-            (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty() && !text.starts_with('#'));
+        let text = text::read(path, MAX_KNOWN)?;
+        let lines = (1..)
+            .zip(text::lines(&text))
+            .filter(|(_, text)| !text.trim().is_empty() && !text.starts_with('#'));
         lines
             .map(|(line, text)| match text.split_whitespace().collect::<Vec<_>>()[..] {
                 [subjects, fields, _, ..] => {

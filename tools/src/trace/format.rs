@@ -1,18 +1,19 @@
 //! The trace format: JSON Lines, a header and then one record a line. `docs/traces.md` describes it.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use mlx4_model::Rule;
 use mlx4_model::layout::boot::query_fw;
 use mlx4_model::layout::command::Command;
+use mlx4_model::{Rule, Violation};
 use serde::{Deserialize, Serialize};
 
-use crate::text::without_bom;
+use crate::output::Journal;
+use crate::text::{printable, without_bom};
 
 const FORMAT: &str = "mlx4-trace";
 const VERSION: u32 = 1;
@@ -85,6 +86,9 @@ pub enum Event {
         object: String,
         field: Option<String>,
         detail: String,
+        /// The card went on.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        warning: bool,
     },
     /// An event that a later writer added.
     #[serde(other)]
@@ -122,12 +126,7 @@ impl Event {
             Model::Send { qpn, service, wqe, .. } => Event::Send { qpn, service, wqe: Hex(wqe.into()) },
             Model::Receive { qpn, srqn, wqe, .. } => Event::Receive { qpn, srqn, wqe: Hex(wqe.into()) },
             Model::Completion { cqn, cqe, .. } => Event::Completion { cqn, cqe: Hex(cqe.into()) },
-            Model::Violation(violation) => Event::Violation {
-                rule: violation.rule.into(),
-                object: violation.object.clone(),
-                field: violation.field.clone(),
-                detail: violation.detail.clone(),
-            },
+            Model::Violation(violation) => violation.into(),
             _ => return None,
         })
     }
@@ -145,12 +144,28 @@ impl Event {
         (Command::by_opcode(*opcode)?.name == "QUERY_FW").then(|| format!("{major}.{minor}.{subminor:03}"))
     }
 
-    /// As the model prints one. Empty for any other event.
+    /// As `model serve` prints one. Empty for any other event.
     pub fn describe_violation(&self) -> String {
-        let Event::Violation { rule, object, field, detail } = self else { return String::new() };
+        let Event::Violation { rule, object, field, detail, warning } = self else { return String::new() };
         let field = field.as_ref().map(|field| format!(", field {field}")).unwrap_or_default();
         let section = Rule::by_name(rule).map(|rule| format!(" (see docs/hw-notes.md#{})", rule.section));
-        format!("{rule}: {object}{field}: {detail}{}", section.unwrap_or_default())
+        let kind = if *warning { "warning:" } else { "broken rule" };
+        format!("{kind} {rule}: {object}{field}: {detail}{}", section.unwrap_or_default())
+    }
+
+    /// A trace may come from anyone, and its names go to a terminal.
+    fn printable(mut self) -> Event {
+        let texts = match &mut self {
+            Event::Reset { kind: text }
+            | Event::Command { name: text, .. }
+            | Event::Stage { stage: text } => vec![text],
+            Event::Violation { rule, object, field, detail, .. } => {
+                [rule, object, detail].into_iter().chain(field).collect()
+            }
+            _ => Vec::new(),
+        };
+        texts.into_iter().for_each(|text| *text = printable(text));
+        self
     }
 
     fn command(opcode: u16, op_modifier: u8, in_modifier: u32, in_param: u64, mailbox: &[u8]) -> Event {
@@ -168,6 +183,18 @@ impl Event {
 
     fn reply(opcode: u16, status: u8, out_param: u64, mailbox: &[u8]) -> Event {
         Event::Reply { opcode, status, out_param: out_param.into(), mailbox: Hex::trimmed(mailbox) }
+    }
+}
+
+impl From<&Violation> for Event {
+    fn from(violation: &Violation) -> Event {
+        Event::Violation {
+            rule: violation.rule.into(),
+            object: violation.object.clone(),
+            field: violation.field.clone(),
+            detail: violation.detail.clone(),
+            warning: violation.is_warning,
+        }
     }
 }
 
@@ -195,7 +222,7 @@ impl From<u64> for Hex {
 /// Writes a trace. Each record reaches the kernel before the call returns.
 pub struct Writer {
     /// Gone after a failed write: a trace with a hole would mislead.
-    file: Mutex<Option<File>>,
+    file: Mutex<Option<Journal>>,
     path: PathBuf,
     start: Instant,
     /// Whether each record must also reach the disk.
@@ -206,8 +233,8 @@ impl Writer {
     /// Starts a trace of what `source`, `driver` or `model`, does. A `durable` one outlasts a host that hangs.
     pub fn create(path: &Path, source: &str, durable: bool) -> Result<Writer> {
         let header = Header { format: FORMAT.into(), version: VERSION, source: source.into() };
-        let file = File::create(path).and_then(|mut file| write_line(&mut file, &header).map(|()| file));
-        let file = file.with_context(|| format!("cannot write the trace {}", path.display()))?;
+        let file = Journal::open(path, line(&header)?)
+            .with_context(|| format!("cannot write the trace {}", path.display()))?;
         Ok(Writer { file: Mutex::new(Some(file)), path: path.to_owned(), start: Instant::now(), durable })
     }
 
@@ -216,20 +243,20 @@ impl Writer {
         let Some(file) = &mut *slot else { return };
         // Only a record that comes before an action can be the last one.
         let sync = self.durable && !matches!(event, Event::Reply { .. });
-        if let Err(error) = write_line(file, &Record { us: self.start.elapsed().as_micros() as u64, event }) {
+        let record = Record { us: self.start.elapsed().as_micros() as u64, event };
+        if let Err(error) = line(&record).and_then(|line| file.append(&line)) {
             log::warn!("the trace {} ends here: {error}", self.path.display());
             *slot = None;
         } else if sync {
-            // A pipe or a terminal cannot be synchronised, and need not be.
-            let _ = file.sync_data();
+            file.sync();
         }
     }
 }
 
-fn write_line(file: &mut File, value: &impl Serialize) -> std::io::Result<()> {
+fn line(value: &impl Serialize) -> std::io::Result<Vec<u8>> {
     let mut line = serde_json::to_vec(value)?;
     line.push(b'\n');
-    file.write_all(&line)
+    Ok(line)
 }
 
 /// Calls `each` with every record of a trace. A last line that a crash cut short is left out.
@@ -260,7 +287,7 @@ pub fn read(path: &Path, mut each: impl FnMut(Record) -> Result<()>) -> Result<(
     for number in 2_u64.. {
         let line = next_line()?;
         match serde_json::from_slice(&line) {
-            Ok(record) => each(record)?,
+            Ok(Record { us, event }) => each(Record { us, event: event.printable() })?,
             Err(_) if !line.ends_with(b"\n") => break,
             Err(_) if line.trim_ascii().is_empty() => {}
             Err(error) => {

@@ -21,7 +21,7 @@ pub enum Command {
                       Example: mlx4ctl trace diff linux.jsonl ours.jsonl")]
     Diff(diff::Args),
     /// Run a trace's commands on the model, and show the rules that they break and the replies that differ
-    #[command(after_help = "The exit status is 1 if a rule is broken.\n\n\
+    #[command(after_help = "The exit status is 1 if a rule is broken. A warning does not count.\n\n\
                       Example: mlx4ctl trace check first-run.jsonl")]
     Check(check::Args),
 }

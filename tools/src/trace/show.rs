@@ -59,9 +59,7 @@ fn describe(event: &Event, op_modifier: u8) -> (&str, String, Vec<Value>) {
         Event::Completion { cqn, cqe } => {
             ("completion", format!("completion on CQ {cqn:#x}"), fields::structure("", &cqe::LAYOUT, &cqe.0))
         }
-        Event::Violation { .. } => {
-            ("violation", format!("broken rule {}", event.describe_violation()), Vec::new())
-        }
+        Event::Violation { .. } => ("violation", event.describe_violation(), Vec::new()),
         Event::Unknown => ("unknown", "an event that this mlx4ctl does not know".into(), Vec::new()),
     }
 }

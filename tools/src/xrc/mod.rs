@@ -11,7 +11,7 @@ use mlx4_vfio::{Capabilities, Device, Profile};
 use crate::card::CardArgs;
 use crate::dump;
 use crate::link::{Link, LinkArgs};
-use crate::machine::require_memory;
+use crate::machine::{pinned_for, require_memory};
 use crate::terminal::print;
 use job::Job;
 use report::Report;
@@ -69,12 +69,16 @@ impl Shape {
         u64::from(self.all_srqs()) * u64::from(self.rx_depth)
     }
 
-    /// An upper bound on the bytes of buffers and rings. Each is rounded up to at most twice its size.
+    /// An upper bound on the bytes of buffers and rings.
     fn bytes(&self) -> u128 {
         const WQE_AND_CQE: u128 = 256;
         const LEAST_RING: u128 = 16 << 10;
         let slots = u128::from(self.sends() + self.receives()) + u128::from(self.all_srqs());
-        slots * (u128::from(self.size) + WQE_AND_CQE)
+        // An SRQ's buffers each start a cache line.
+        let buffers = |count: u64| pinned_for(u128::from(count) * u128::from(self.size).next_multiple_of(64));
+        buffers(self.sends())
+            + buffers(u64::from(self.rx_depth) + 1) * u128::from(self.all_srqs())
+            + slots * WQE_AND_CQE
             + u128::from(self.senders + self.all_srqs()) * LEAST_RING
     }
 
@@ -102,7 +106,8 @@ impl Shape {
         for (flag, value, limit) in limits {
             ensure!(value <= limit.into(), "{flag} is {value}, but the card's limit is {limit}");
         }
-        require_memory(self.bytes(), "--size, --srqs or the depths")
+        // One more message is kept, to compare with.
+        require_memory(self.bytes() + u128::from(self.size), "--size, --srqs or the depths")
     }
 }
 

@@ -145,3 +145,15 @@ fn info_uses_the_names_of_ibv_devinfo() {
     assert_eq!([&info["vendor_part_id"], &info["max_qp_wr"], &info["max_srq_sge"]], [4099, 16351, 31]);
     assert_eq!([&info["ports"][1]["state"], &info["ports"][1]["phys_state"]], ["PORT_DOWN (1)", "Polling"]);
 }
+
+#[test]
+fn heat_and_bad_cables_are_shown() {
+    for (fault, text) in [
+        ("overheat=now", "the card is overheating: it is at 112 °C"),
+        ("bad-cable=2", "port 2 has a bad cable"),
+        ("unsupported-cable=now", "does not support a cable"),
+    ] {
+        let run = run(&format!("xrc -d model:clock=virtual,{fault} --messages 9"));
+        assert!(run.status == Some(0) && run.err.contains(text), "{run:?}");
+    }
+}

@@ -246,3 +246,79 @@ fn a_borrowed_card_comes_back_from_a_job_that_never_ends() {
     );
     host.run("borrow --log . ROOT -- true").assert_fails(1, "cannot write .");
 }
+
+fn with_virtual_functions(driver: &str, count: u32) -> Host {
+    let host = Host::new(driver);
+    for nth in 1..=count {
+        let address = format!("0000:03:{:02x}.{}", nth / 8, nth % 8);
+        host.add(&address, 0x1004, "vfio-pci", 20 + nth);
+        host.link(&format!("sys/bus/pci/devices/{address}/physfn"), format!("../{CARD}"));
+    }
+    host
+}
+
+#[test]
+fn a_card_with_virtual_functions_is_never_moved() {
+    let host = with_virtual_functions("mlx4_core", 4);
+    host.write("proc/900/comm", "qemu");
+    host.link("proc/900/fd/30", "/dev/vfio/24");
+    for command in ["bind ROOT", "bind --force ROOT", "bind -n ROOT", "borrow ROOT -- true"] {
+        let run = host.run(command);
+        run.assert_fails(1, "has 4 virtual functions");
+        let lines = "0000:03:00.4: on vfio-pci, process 900 (qemu) has /dev/vfio/24 open \
+                     0000:03:00.1 to 0000:03:00.3: on vfio-pci, no user found";
+        assert_has(&run.err, &["num_vfs=0", lines]);
+        assert_eq!([run.out.as_str(), &host.get("driver_override")], ["", "(null)"]);
+    }
+    assert_has(&host.run("doctor ROOT").out, &["FAILED siblings 0000:03:00.0 has 4 virtual functions"]);
+
+    let host = with_virtual_functions("mlx4_core", 1);
+    host.remove("sys/bus/pci/devices/0000:03:00.1/driver");
+    host.run("bind ROOT").assert_fails(1, "0000:03:00.1: no driver");
+    with_virtual_functions("vfio-pci", 1).run("unbind ROOT").assert_fails(1, "sriov_numvfs");
+
+    let host = with_virtual_functions("mlx4_core", 126);
+    (21..=146).for_each(|group| host.link(&format!("proc/{group}/fd/3"), format!("/dev/vfio/{group}")));
+    let err = host.run("bind ROOT").err;
+    assert!(err.lines().count() == 8 && err.contains("and 120 more, 120 of them in use"), "{err}");
+}
+
+#[test]
+fn a_virtual_function_is_no_card() {
+    let host = with_virtual_functions("mlx4_core", 2);
+    let cards = host.run("list --json ROOT").json()["cards"].take();
+    assert!(cards[0]["address"] == CARD && cards[1].is_null(), "{cards}");
+    assert!(!host.run("bind 04:00.0 ROOT").err.contains("03:00.1"));
+    host.run("bind 03:00.1 ROOT").assert_fails(1, "use its physical function, 0000:03:00.0");
+}
+
+#[test]
+fn doctor_knows_when_vfio_cannot_map_memory() {
+    const MODULES: &str = "lib/modules/6.1/modules.dep";
+    let loaded = |module: &str| (format!("sys/module/{module}/refcnt"), "1");
+    let listed = |text| (MODULES.to_owned(), text);
+    for (files, expected) in [
+        (vec![("sys/kernel/iommu_groups/7/name".into(), "vfio-noiommu")], "is in VFIO's no-IOMMU mode"),
+        (vec![loaded("vfio")], "modprobe vfio_iommu_type1"),
+        (vec![listed("vfio.ko:")], "this kernel has no vfio_iommu_type1"),
+        (vec![listed("vfio_iommu_type1.ko: vfio.ko")], "ok iommu"),
+        (vec![loaded("vfio"), loaded("vfio_iommu_type1")], "ok iommu"),
+    ] {
+        let host = Host::new("vfio-pci");
+        host.write("proc/sys/kernel/osrelease", "6.1");
+        files.iter().for_each(|(path, text)| host.write(path, text));
+        let run = host.run("doctor ROOT");
+        assert_has(&run.out, &[expected]);
+        assert_eq!(run.status, Some((expected != "ok iommu").into()), "{}", run.out);
+    }
+}
+
+#[test]
+fn printed_commands_quote_their_words() {
+    let host = Host::new("mlx4_core");
+    host.link("it's", ".");
+    let steps = host.run("borrow -n --root it's -- echo $HOME").output();
+    assert_has(&steps, &["> \"it's/sys/bus/pci/drivers_probe\"", "echo '$HOME'"]);
+    host.add("0000:04:00.0", 1, "HDA Intel", 7);
+    host.run("bind ROOT").assert_fails(1, "> '/sys/bus/pci/drivers/HDA Intel/unbind'");
+}

@@ -87,6 +87,9 @@ fn faults_arrive_while_it_serves_and_broken_rules_are_printed() {
     let mut served = Served::start();
     assert_eq!(served.run("model inject --socket card fail=QUERY_FW:0x30"), (Some(0), String::new()));
     assert_eq!(served.run("model inject --socket card colour=red").0, Some(2));
+    for command in ["inject --socket card msix=off", "serve --socket other -o msix=off"] {
+        served.lab.run(&format!("model {command}")).assert_fails(1, "works only with `-d model`");
+    }
     assert_eq!(served.run("model serve --socket card").0, Some(1), "the socket is in use");
     let mut client = served.client();
     assert_eq!(query_fw(&mut client).0, 0x30);
@@ -180,5 +183,23 @@ fn a_trace_may_be_cut_short_but_not_be_something_else() {
     ] {
         let (code, text) = with_files(&[("t", &trace)], "trace show t");
         assert!(code == Some(status) && text.contains(expected), "{expected}: {text}");
+    }
+}
+
+#[test]
+fn a_warning_fails_a_server_unless_it_is_allowed_and_never_a_check() {
+    for (flag, status) in [("", 1), ("--allow-warnings", 0)] {
+        let lab = Lab::new();
+        let mut server = lab.start(&format!("model serve --socket card --trace card.jsonl {flag}"));
+        server.await_log("listening on card");
+        // A bit that no field names.
+        let command = format!("SET_PORT 1 hex={}01", "00".repeat(0x80));
+        lab.start("cmd -d unix:card --trace driver.jsonl").with_input(command).output();
+        let (code, log) = server.interrupt().merged();
+        assert!(code == Some(status) && log.contains("card 0: warning: "), "{log}");
+        for command in ["show card.jsonl", "check card.jsonl", "check driver.jsonl"] {
+            let out = lab.run(&format!("trace {command}")).output();
+            assert!(out.contains("warning: ") && !out.contains("broken rule"), "{command}: {out}");
+        }
     }
 }
