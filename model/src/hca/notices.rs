@@ -80,7 +80,8 @@ impl Hca {
     /// GET_OP_REQ with op modifier 0: the oldest request, until it is acknowledged.
     pub fn fetch_request(&mut self) -> Checked<Vec<u8>> {
         let requests = &mut self.objects.requests;
-        let oldest = requests.waiting.front().copied();
+        // A trace has no events, so a replay believes that there was one.
+        let oldest = requests.waiting.front().copied().or(self.bus.blind.then_some(Request::Join));
         let request =
             oldest.ok_or_else(|| rules::COMMAND_ORDER.broken("no event has announced a request"))?;
         requests.is_fetched = true;

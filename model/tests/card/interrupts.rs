@@ -23,7 +23,9 @@ fn raise_event(host: &mut Host) {
     host.run(1);
 }
 
-fn handler() -> (Option<Box<dyn Fn() + Send + Sync>>, Receiver<()>) {
+type Handler = Box<dyn Fn() + Send + Sync>;
+
+fn handler() -> (Option<Handler>, Receiver<()>) {
     let (raise, raised) = channel();
     (Some(Box::new(move || raise.send(()).unwrap())), raised)
 }

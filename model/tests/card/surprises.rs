@@ -1,10 +1,12 @@
 //! What only some cards do, and faults that are given as options.
 
-use mlx4_model::Options;
+use std::sync::{Arc, Mutex};
+
 use mlx4_model::layout::boot::{dev_cap, init_hca, op_request};
 use mlx4_model::layout::context::{mcg, path};
 use mlx4_model::layout::mad::{node_info, port_info, smp};
 use mlx4_model::layout::queue::{cable_event, eqe, event, heat_event};
+use mlx4_model::{Event, Options, Replay};
 
 use crate::host::{HCR, Host, SEMAPHORE, build};
 use crate::queues::of_path;
@@ -109,6 +111,24 @@ fn each_request_is_announced_read_and_acknowledged() {
     assert_eq!([census.requests_waiting, census.requests_done, census.requests_refused], [0, 2, 1]);
     assert_ne!(host.immediate("GET_OP_REQ", 0, 0, 0), 0);
     host.broke("command-order", None);
+}
+
+#[test]
+fn a_replay_takes_a_request_that_it_saw_no_event_for() {
+    let mut host = Host::new("request=join");
+    let replay = Mutex::new(Replay::new(&Options::default()));
+    let statuses = Arc::new(Mutex::new(Vec::new()));
+    let seen = Arc::clone(&statuses);
+    host.card.observe(Some(Box::new(move |event| {
+        if let Event::Command { opcode, op_modifier, in_modifier, in_param, mailbox, .. } = *event {
+            let verdict = replay.lock().unwrap().run(opcode, (op_modifier, in_modifier), in_param, mailbox);
+            seen.lock().unwrap().push(verdict.status);
+        }
+    })));
+    host.open();
+    host.ok("GET_OP_REQ", 0, &[]);
+    assert_eq!(host.immediate("GET_OP_REQ", 1, 0, 0), 0);
+    assert_eq!(statuses.lock().unwrap().last_chunk(), Some(&[0, 0]));
 }
 
 #[test]
