@@ -48,13 +48,13 @@ fn only_lone_requests_that_need_no_fetch_are_pushed_and_only_on_request() {
         let (domain, cq, region) = (rig.domain(), rig.cq(8), rig.region(8));
         let srq = domain.owned_srq(rig.pd(), &cq, OwnedSrqConfig::new(8, 300)).unwrap();
         let mut link = rig.link(&domain, SendQueueConfig::new(4).max_inline(300));
-        for len in [1, 224, 225] {
+        for len in [0, 1, 224, 225] {
             link.send(srq.number(), &vec![7; len]);
         }
         link.run(srq.number(), SendRequest::gather(0, &[region.source(0, 8).unwrap()])).unwrap();
         link.initiator.batch().post(srq.number(), SendRequest::inline(0, b"batch")).unwrap();
         rig.next(&mut link.cq).status().unwrap();
-        assert_eq!(*named.lock().unwrap(), [is_on, is_on, false, false, false]);
+        assert_eq!(*named.lock().unwrap(), [false, is_on, is_on, false, false, false]);
     }
 }
 

@@ -62,7 +62,7 @@ impl Hca {
     pub fn create_region(&mut self, index: u32, mailbox: &[u8]) -> Checked<()> {
         require!(self.objects.mpts.get(index).is_none(), OBJECT_STATE, "the card already owns it");
         self.claim(Class::Mpt, index)?;
-        only_named_bits(&mpt::LAYOUT, mailbox)?;
+        self.log.warn(only_named_bits(&mpt::LAYOUT, mailbox));
         require!(mpt::REGION.is_set(mailbox), NOT_MODELLED in mpt::REGION, "the model lacks memory windows");
         unmodelled(mailbox, &[mpt::BOUND_TO_QP, mpt::MTT_REPEAT, mpt::FIRST_BYTE_OFFSET])?;
         self.check_pd(mailbox, mpt::PD)?;

@@ -41,10 +41,10 @@ impl Hca {
     pub fn create_srq(&mut self, srqn: u32, mailbox: &[u8]) -> Checked<()> {
         require!(self.objects.srqs.get(srqn).is_none(), OBJECT_STATE, "the card already owns it");
         self.claim(Class::Srq, srqn)?;
-        only_named_bits(&srqc::LAYOUT, mailbox)?;
+        self.log.warn(only_named_bits(&srqc::LAYOUT, mailbox));
         unmodelled(mailbox, &[srqc::WQE_COUNT, srqc::WQE_COUNTER])?;
         ranged(mailbox, srqc::STATE, 0..=0)?;
-        ranged(mailbox, srqc::SRQN, srqn..=srqn)?;
+        self.log.warn(ranged(mailbox, srqc::SRQN, srqn..=srqn));
         let log_slots = ranged(mailbox, srqc::LOG_SIZE, 1..=self.figures.cap(dev_cap::LOG_MAX_SRQ_SIZE))?;
         let log_stride = ranged(mailbox, srqc::LOG_STRIDE, 1..=MAX_RECEIVE_WQE.ilog2() - 4)? + 4;
         let mut context = Box::new([0; srqc::SIZE]);

@@ -7,6 +7,11 @@ in_guest() {
     load_linux
     refused 'mlx4_core.*vfio-pci' mlx4ctl info -d $CARD0
 
+    rmmod vfio_iommu_type1
+    refused 'fix: run .modprobe vfio_iommu_type1' mlx4ctl doctor $CARD1
+    modprobe vfio_iommu_type1
+    refused 'listening on TCP port 18515 of every interface' mlx4ctl pingpong -d $CARD1 --timeout 1
+
     group=/dev/vfio/$(basename "$(readlink /sys/bus/pci/devices/$CARD1/iommu_group)")
     chmod 666 /dev/vfio/vfio
     refused "chown.*$group" as_user unlimited mlx4ctl info -d $CARD1
