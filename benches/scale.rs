@@ -11,7 +11,7 @@ use mlx4_vfio::*;
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// Each is measured at this size and at a tenth of it.
-const KINDS: [(&str, usize); 9] = [
+const KINDS: [(&str, usize); 10] = [
     ("srqs", 65_536),
     ("qps", 65_536),
     ("regions", 65_536),
@@ -21,8 +21,10 @@ const KINDS: [(&str, usize); 9] = [
     ("drain-after-drops", 16_000),
     ("drop-while-draining", 16_000),
     ("fast-registrations", 8000),
+    ("clients", 64),
 ];
 const MOST_GROWTH: f64 = 12.0;
+const SLOWEST_ATTACH_MS: f64 = 50.0;
 const RUNS: usize = 9;
 /// Enough of the model's time for one small message.
 const SETTLE: Duration = Duration::from_micros(100);
@@ -71,6 +73,7 @@ impl Rig {
             "drain-after-drops" => self.receives_of_dropped_qps(size),
             "drop-while-draining" => self.qps_with_unpolled_sends(size),
             "fast-registrations" => self.queued_registrations(size as u32),
+            "clients" => self.clients(size),
             _ => {
                 let count = if kind == "region-bytes" { 1 } else { size };
                 let objects = (0..count).map(|_| self.object(kind, size)).collect::<Result<Vec<_>>>()?;
@@ -106,6 +109,24 @@ impl Rig {
                 Box::new((queue, cq))
             }
         })
+    }
+
+    /// Each attaches, and makes a CQ and an SRQ in one shared domain. The teardown waits for the owner's clean-up.
+    fn clients(&self, count: usize) -> Result<Teardown> {
+        let directory = tempfile::tempdir()?;
+        let server = self.device.share(share::Listener::bind(directory.path().join("socket"))?)?;
+        let attach = |_| -> Result<_> {
+            let device = Device::open(&format!("shared:{}", server.path().display()))?;
+            let (pd, cq) = (device.protection_domain()?, device.completion_queue(15)?);
+            Ok(device.open_xrc_domain(std::fs::File::open(&directory)?)?.srq(&pd, &cq, SrqConfig::new(15))?)
+        };
+        let clients = (0..count).map(attach).collect::<Result<Vec<_>>>()?;
+        Ok(Box::new(move |_| {
+            drop(clients);
+            assert_eq!(server.status().objects, 0);
+            drop(directory);
+            Ok(())
+        }))
     }
 
     fn looped_qp<'a>(&'a self, receives: impl Into<Receives<'a>>, sends: SendQueueConfig) -> Result<RcQp> {
@@ -198,7 +219,8 @@ fn compare() -> Result {
     println!("| What | Sizes | Set-up, ms | Teardown, ms | Memory, MiB |\n|---|--:|--:|--:|--:|");
     let mut worst = 0.0_f64;
     for (kind, size) in KINDS {
-        let (sizes, mut best) = ([size.div_ceil(10), size], [[f64::MAX; 3]; 2]);
+        let (sizes, mut best) =
+            ([if kind == "clients" { size / 10 } else { size.div_ceil(10) }, size], [[f64::MAX; 3]; 2]);
         for which in (0..2 * RUNS).map(|run| run % 2) {
             let figures = measure_in_child(kind, sizes[which])?;
             best[which].iter_mut().zip(figures).for_each(|(best, figure)| *best = best.min(figure));
@@ -209,6 +231,9 @@ fn compare() -> Result {
             worst = worst.max(large / small);
         }
         println!();
+        if kind == "clients" && best[0][0] / sizes[0] as f64 > SLOWEST_ATTACH_MS {
+            return Err(format!("a client takes over {SLOWEST_ATTACH_MS} ms to attach").into());
+        }
     }
     if worst > MOST_GROWTH { Err(format!("a cost grew {worst:.1} times").into()) } else { Ok(()) }
 }

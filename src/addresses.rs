@@ -8,7 +8,9 @@ use crate::error::Error;
 
 /// A global identifier. It is a port's subnet prefix and GUID, on Ethernet an IP address, or the name of a
 /// multicast group.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
@@ -56,7 +58,9 @@ impl fmt::Debug for Gid {
 }
 
 /// An Ethernet address.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize,
+)]
 pub struct Mac(pub [u8; 6]);
 
 impl Mac {
@@ -92,7 +96,7 @@ impl fmt::Debug for Mac {
 }
 
 /// How RDMA packets travel over Ethernet. Both ends must use the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum RoceVersion {
     /// Under an Ethertype of their own, which no router passes.
@@ -102,7 +106,7 @@ pub enum RoceVersion {
 }
 
 /// One entry of an Ethernet port's GID table. A packet's source entry decides its version and its VLAN.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct RoceAddress {
     /// The address.

@@ -7,12 +7,23 @@ use crate::error::{Error, check_range};
 /// Queue numbers, packet sequence numbers and ring indices are all this wide.
 pub(crate) const MASK_24: u32 = 0xff_ffff;
 
-macro_rules! queue_number {
-    ($(#[doc = $doc:literal])+ $name:ident, $what:literal) => {
-        $(#[doc = $doc])+
-        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(u32);
+/// The number of a queue pair.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+#[doc(alias = "qp_num")]
+pub struct Qpn(#[serde(deserialize_with = "within_24_bits")] u32);
 
+/// The number of a shared receive queue. Every XRC send names one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+#[doc(alias = "srq_num")]
+pub struct Srqn(#[serde(deserialize_with = "within_24_bits")] u32);
+
+fn within_24_bits<'de, D: serde::Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
+    check_range("a queue's number", serde::Deserialize::deserialize(from)?, 0..=MASK_24)
+        .map_err(serde::de::Error::custom)
+}
+
+macro_rules! queue_number {
+    ($name:ident, $what:literal) => {
         impl $name {
             /// Checks a number that came from a peer.
             ///
@@ -50,15 +61,8 @@ macro_rules! queue_number {
     };
 }
 
-queue_number! {
-    /// The number of a queue pair.
-    Qpn, "a QP number"
-}
-
-queue_number! {
-    /// The number of a shared receive queue. Every XRC send names one.
-    Srqn, "an SRQ number"
-}
+queue_number!(Qpn, "a QP number");
+queue_number!(Srqn, "an SRQ number");
 
 impl Qpn {
     /// What a datagram for a multicast group is sent to.

@@ -83,6 +83,7 @@
 mod macros;
 
 // Each module imports only from those above it.
+mod bits;
 mod prefetch;
 mod stage;
 mod sync;
@@ -93,22 +94,32 @@ mod error;
 
 mod addresses;
 mod ids;
+mod link;
 
-mod platform;
+mod mad;
+
+pub mod platform;
 
 mod dma;
+mod event;
 
 mod cmd;
+
+mod snapshot;
+
+mod fw;
 
 mod icm;
 
 mod eq;
 
-mod hca;
+mod owner;
 
-mod ledger;
+mod context;
+
 mod mr;
 mod port;
+mod wq;
 
 mod srq;
 
@@ -121,27 +132,29 @@ mod cq;
 mod agent;
 mod registrar;
 
+pub mod share;
+
 mod device;
 
 #[cfg(doctest)]
 mod compile_fail;
 
 pub use addresses::{Gid, Mac, RoceAddress, RoceVersion};
-pub use agent::{Mad, ManagementClass};
-pub use cmd::{Capabilities, Features, FirmwareVersion};
+pub use agent::ManagementClass;
 pub use cq::{Completion, CompletionQueue, CqConfig, DatagramSource, Notify, Operation};
-pub use device::{CqeSize, Device, Identity, OpenOptions, Reset, Usage};
-pub use eq::{Event, EventStream, QpFault};
-pub use error::{BadCompletion, BoundsError, Error, PostError, Result, Syndrome, WorkError};
+pub use device::{CqeSize, Device, Locator, OpenOptions, Reset, Usage};
+pub use error::{BadCompletion, BoundsError, Error, ErrorKind, PostError, Result, Syndrome, WorkError};
+pub use event::{Event, EventStream, QpFault};
+pub use fw::{Capabilities, Features, FirmwareVersion, Identity};
 pub use icm::Profile;
 pub use ids::{Qpn, Srqn};
-pub use ledger::CqHandle;
+pub use link::{LinkLayer, Mtu};
+pub use mad::{Mad, MadHeader};
 /// The card in software.
 #[cfg(feature = "model")]
 pub use mlx4_model as model;
 pub use mr::{Destination, FastRegion, Piece, ProtectionDomain, Region, RemoteAccess, RemoteAddress, Source};
-pub use platform::Locator;
-pub use port::{LinkLayer, Mtu, PhysicalState, Port, PortInfo, PortState};
+pub use port::{PhysicalState, Port, PortInfo, PortState};
 pub use qp::{
     AddressConfig, AddressHandle, DatagramAddress, GlobalRoute, Grh, QpAttributes, QpState, QpStatus,
     QueuePair, RcBatch, RcQp, ReceiveQueueConfig, Receives, SendQueueConfig, SendRequest, UcBatch, UcQp,
@@ -153,11 +166,12 @@ pub use srq::{
     Ticket,
 };
 pub use stage::Stage;
+pub use wq::CqHandle;
 pub use xrc::{XrcBatch, XrcDomain, XrcInitiator, XrcTarget};
 
 /// For bringing a card up and for bug reports: checks of the host, commands by hand, and snapshots.
 pub mod inspect {
-    pub use crate::cmd::{IcmTable, Inspector, Record, Snapshot, Subject};
     pub use crate::device::{Call, Console, Reply};
-    pub use crate::platform::PciFunction;
+    pub use crate::platform::sysfs::PciFunction;
+    pub use crate::snapshot::{IcmTable, Inspector, Record, Snapshot, Subject};
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use crate::cq::{CompletionQueue, CqConfig};
 use crate::error::{Error, Result, Syndrome, WorkError};
+use crate::link::LinkLayer;
 use crate::mr::{FastRegion, Piece, ProtectionDomain, RemoteAddress};
-use crate::port::{LinkLayer, Port, UNICAST_LIDS};
+use crate::port::{Port, UNICAST_LIDS};
 use crate::qp::{GlobalRoute, QpAttributes, QueuePair, RcQp, Receives, SendQueueConfig};
 use crate::sync::lock;
 
@@ -44,7 +45,7 @@ impl Registrar {
     /// # Errors
     /// Those of [`RcQp::new`] and [`QueuePair::connect`].
     pub fn new(pd: &ProtectionDomain, port: &Port) -> Result<Self> {
-        let cq = CompletionQueue::new(pd.hca(), CqConfig::new(DEPTH + 1))?;
+        let cq = CompletionQueue::new(pd.context(), CqConfig::new(DEPTH + 1))?;
         let mut qp =
             RcQp::new(pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(DEPTH).fast_registration(true))?;
         // No packet is ever sent, so any LID will do while the port has none.
@@ -84,7 +85,7 @@ impl Registrar {
     ) -> Result<T> {
         let mut outstanding = None;
         // Whoever holds the lock polls for everyone, so no thread waits on another that is not there.
-        let outcome = self.pd.hca().firmware.platform.wait(TIMEOUT, || {
+        let outcome = self.pd.context().platform.wait(TIMEOUT, || {
             let mut state = lock(&self.state);
             state.make_progress();
             if let Some(outcome) = outstanding.as_ref().and_then(|(token, _)| state.outcomes.remove(token)) {

@@ -3,6 +3,7 @@
 //! An array over the whole range would cost each CQ as much as the device has queues, so this one follows its own
 //! count. Numbers are dealt in order, so their low bits mostly differ: those choose a place, which holds the whole
 //! number to check. Linux masks without that check, and can take a wrong number for another.
+#![allow(unsafe_code)]
 
 use rustc_hash::FxHashMap;
 
@@ -10,13 +11,20 @@ const VACANT: u32 = u32::MAX;
 /// How many places for each entry it may grow to, for numbers that were dealt to several CQs in turn.
 const MOST_SPREAD: usize = 8;
 
-#[derive(Default)]
 pub(crate) struct Table<T> {
-    /// A power of two of them, or none.
+    /// A power of two of them.
     places: Box<[(u32, T)]>,
+    /// Their count, less one.
+    mask: u32,
     /// The entries that found their place taken.
     displaced: FxHashMap<u32, T>,
     len: usize,
+}
+
+impl<T: Default> Default for Table<T> {
+    fn default() -> Self {
+        Self { places: Box::new([(VACANT, T::default())]), mask: 0, displaced: FxHashMap::default(), len: 0 }
+    }
 }
 
 impl<T: Default> Table<T> {
@@ -27,7 +35,10 @@ impl<T: Default> Table<T> {
 
     #[inline(always)]
     fn index(&self, number: u32) -> usize {
-        number as usize & self.places.len().wrapping_sub(1)
+        let index = (number & self.mask) as usize;
+        // SAFETY: `mask` is set together with `places`, to one less than their count.
+        unsafe { std::hint::assert_unchecked(index < self.places.len()) };
+        index
     }
 
     /// What is in the place of `number`, whoever's it is. That is good enough for a prefetch.
@@ -41,6 +52,15 @@ impl<T: Default> Table<T> {
         match self.places.get_mut(self.index(number)) {
             Some((found, value)) if *found == number => Some(value),
             _ => find_displaced(&mut self.displaced, number),
+        }
+    }
+
+    /// Like [`Table::get_mut`], with a copy of `work` for each case. The usual one then needs no pointer to its entry.
+    #[inline(always)]
+    pub(crate) fn with<R>(&mut self, number: u32, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        match self.places.get_mut(self.index(number)) {
+            Some((found, value)) if *found == number => Some(work(value)),
+            _ => find_displaced(&mut self.displaced, number).map(work),
         }
     }
 
@@ -59,8 +79,8 @@ impl<T: Default> Table<T> {
             self.len += 1;
         }
         let (len, places) = (self.len, self.places.len());
-        if len > places || places > 4 * MOST_SPREAD * len {
-            self.rebuild(if len == 0 { 0 } else { len.next_power_of_two() });
+        if len > places || places > (4 * MOST_SPREAD * len).max(1) {
+            self.rebuild(len.next_power_of_two());
         } else if self.displaced.len() > len / 4 && places < MOST_SPREAD * len {
             self.rebuild(2 * places);
         }
@@ -83,6 +103,7 @@ impl<T: Default> Table<T> {
     fn rebuild(&mut self, places: usize) {
         let vacant = (0..places).map(|_| (VACANT, T::default())).collect();
         let placed = std::mem::replace(&mut self.places, vacant).into_iter().filter(|(n, _)| *n != VACANT);
+        self.mask = (places - 1) as u32;
         placed.chain(std::mem::take(&mut self.displaced)).for_each(|(n, value)| self.place(n, value));
     }
 }
@@ -112,7 +133,7 @@ mod tests {
                 table.set(number, None);
                 assert_eq!(table.get_mut(number), None);
             }
-            assert_eq!((table.places.len(), table.displaced.capacity()), (0, 0));
+            assert_eq!((table.places.len(), table.displaced.capacity()), (1, 0));
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Every field lies within the 256 bytes that each datagram has, so no input can make a read fail.
 
-use mlx4_vfio::{Gid, Mtu, Qpn};
+use mlx4_vfio::{Gid, MadHeader, Mtu, Qpn};
 
 pub(crate) type Bytes = [u8; 256];
 
@@ -56,30 +56,22 @@ impl Field {
     }
 }
 
-pub(crate) const BASE_VERSION: Field = field(0, 0, 8);
-pub(crate) const CLASS: Field = field(1, 0, 8);
-pub(crate) const CLASS_VERSION: Field = field(2, 0, 8);
-pub(crate) const METHOD: Field = field(3, 0, 8);
-pub(crate) const STATUS: Field = field(4, 0, 16);
-pub(crate) const TRANSACTION: Field = field(8, 0, 64);
-pub(crate) const ATTRIBUTE: Field = field(16, 0, 16);
-pub(crate) const HEADER: usize = 24;
-
-/// Both classes here are at version 2.
-const VERSIONS: (u8, u8) = (1, 2);
+/// Of both classes here.
+const CLASS_VERSION: u8 = 2;
 
 pub(crate) fn header(class: u8, method: u8, attribute: u16, transaction: u64) -> Bytes {
-    let mut bytes = [0; _];
-    for (field, value) in
-        [(BASE_VERSION, VERSIONS.0), (CLASS, class), (CLASS_VERSION, VERSIONS.1), (METHOD, method)]
-    {
-        field.set(&mut bytes, value);
-    }
-    ATTRIBUTE.set(&mut bytes, attribute);
-    TRANSACTION.set(&mut bytes, transaction);
+    let (mut bytes, mut header) = ([0; _], MadHeader::new(class, CLASS_VERSION, method, attribute));
+    header.transaction = transaction;
+    header.write_to(&mut bytes);
     bytes
 }
 
+pub(crate) fn edit_header(bytes: &mut Bytes, change: impl FnOnce(&mut MadHeader)) {
+    let mut header = MadHeader::of(bytes);
+    change(&mut header);
+    header.write_to(bytes);
+}
+
 pub(crate) fn has_known_versions(bytes: &Bytes) -> bool {
-    (BASE_VERSION.get(bytes), CLASS_VERSION.get(bytes)) == VERSIONS
+    matches!(MadHeader::of(bytes), MadHeader { base_version: 1, class_version: CLASS_VERSION, .. })
 }

@@ -34,6 +34,11 @@ impl HostFaults {
         }
     }
 
+    /// Whether a later buffer is to be refused, so that the host must ask the card before each.
+    pub fn counts_buffers(&self) -> bool {
+        self.until_shortage != 0
+    }
+
     pub(crate) fn admit_buffer(&mut self) -> Result<(), DmaError> {
         if strikes(&mut self.until_shortage) { Err(DmaError::Refused) } else { Ok(()) }
     }

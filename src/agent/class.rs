@@ -1,73 +1,25 @@
 //! One class of management datagrams, in the hands of the user.
 
-use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Agent;
-use crate::eq::Signal;
+use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::ids::Qpn;
-use crate::platform::is_readable_within;
-use crate::sync::lock;
+use crate::event::Subscription;
+use crate::mad::Mad;
+use crate::platform::EventCounter;
 
-/// How many datagrams wait for a class's owner. Later ones are dropped, as on a busy link.
-const BACKLOG: usize = 256;
+/// The way to QP0 and QP1: the agent, in this process or in the card's owner.
+pub(crate) trait Management: Send + Sync {
+    /// Gives a counter that is not zero while a datagram waits.
+    fn open(&self, port: u8, class: u8) -> Result<Arc<dyn EventCounter>>;
 
-/// A management datagram (MAD), with the port at its other end.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Mad {
-    /// All of it, from the common header on.
-    pub bytes: [u8; 256],
-    /// The other port's LID.
-    pub lid: u16,
-    /// The QP there.
-    pub qpn: Qpn,
-    /// The service level.
-    pub service_level: u8,
-    /// The partition, by its place in this port's P_Key table.
-    pub pkey_index: u8,
-}
+    fn send(&self, port: u8, mad: &Mad) -> Result<()>;
 
-impl Mad {
-    /// For `lid`'s QP0 or QP1, whichever serves the class in `bytes`.
-    pub fn to(lid: u16, bytes: [u8; 256]) -> Self {
-        let qpn = Qpn::from_word(super::Kind::of_class(bytes[1]) as u32);
-        Self { bytes, lid, qpn, service_level: 0, pkey_index: 0 }
-    }
+    fn take(&self, port: u8, class: u8) -> Result<Option<Mad>>;
 
-    /// Back the way that this one came.
-    #[must_use]
-    pub fn reply(&self, bytes: [u8; 256]) -> Self {
-        Self { bytes, ..*self }
-    }
-
-    setters! {
-        /// Sets the service level, from 0 (the default) to 15.
-        service_level: u8,
-        /// Sets the partition. The default is 0.
-        pkey_index: u8,
-    }
-}
-
-pub(super) struct Inbox {
-    waiting: VecDeque<Mad>,
-    signal: Arc<Signal>,
-}
-
-impl Inbox {
-    pub(super) fn push(&mut self, mad: Mad) {
-        if self.waiting.len() < BACKLOG {
-            self.waiting.push_back(mad);
-            self.wake();
-        }
-    }
-
-    pub(super) fn wake(&self) {
-        self.signal.wake();
-    }
+    fn close(&self, port: u8, class: u8);
 }
 
 /// Sends and receives one class of MADs on one port: through QP0 for subnet management, and otherwise through QP1.
@@ -75,25 +27,24 @@ impl Inbox {
 ///
 /// It gets all of its class that the firmware does not answer. So a subnet manager and performance queries are
 /// served whatever its owner does. Its descriptor is readable while a datagram waits; do not read that.
+#[doc(alias("umad", "ib_mad_agent"))]
 pub struct ManagementClass {
-    agent: Arc<Agent>,
+    agent: Arc<dyn Management>,
+    context: Arc<Context>,
     port: u8,
     class: u8,
-    signal: Arc<Signal>,
+    channel: Subscription,
 }
 
 impl ManagementClass {
-    pub(crate) fn new(agent: &Arc<Agent>, port: u8, class: u8) -> Result<Self> {
-        let (mut state, signal) = (lock(&agent.state), Arc::new(Signal::new()?));
-        state.qp(port, class)?;
-        if state.inboxes.contains_key(&(port, class)) {
-            return Err(Error::Port {
-                port,
-                problem: format!("already has an owner for management class {class:#04x}"),
-            });
-        }
-        state.inboxes.insert((port, class), Inbox { waiting: VecDeque::new(), signal: signal.clone() });
-        Ok(Self { agent: agent.clone(), port, class, signal })
+    pub(crate) fn new(
+        agent: Arc<dyn Management>,
+        context: &Arc<Context>,
+        port: u8,
+        class: u8,
+    ) -> Result<Self> {
+        let channel = context.listeners.subscribe(agent.open(port, class)?, false);
+        Ok(Self { agent, context: context.clone(), port, class, channel })
     }
 
     /// Its number, which is the second byte of each datagram.
@@ -107,13 +58,14 @@ impl ManagementClass {
     /// [`Invalid`](Error::Invalid) if it is of another class, [`OutOfRange`](Error::OutOfRange) for a bad
     /// address, and [`Post`](Error::Post) while 64 earlier ones have not left.
     pub fn send(&self, mad: &Mad) -> Result<()> {
-        if mad.bytes[1] != self.class {
+        if mad.class() != self.class {
             return Err(Error::Invalid(format!(
                 "a datagram of class {:#04x} was given to class {:#04x}",
-                mad.bytes[1], self.class
+                mad.class(),
+                self.class
             )));
         }
-        lock(&self.agent.state).qp(self.port, self.class)?.send(mad)
+        self.agent.send(self.port, mad)
     }
 
     /// Takes the oldest datagram, and sleeps for up to `timeout` if there is none yet.
@@ -121,27 +73,22 @@ impl ManagementClass {
     /// # Errors
     /// [`Fatal`](Error::Fatal) or [`NotResponding`](Error::NotResponding) if the card has failed.
     pub fn receive(&self, timeout: Duration) -> Result<Option<Mad>> {
-        self.agent.health.so_far()?;
-        is_readable_within(self.as_fd(), timeout);
-        let mut state = lock(&self.agent.state);
-        self.agent.health.so_far()?;
-        let Some(inbox) = state.inboxes.get_mut(&(self.port, self.class)) else { return Ok(None) };
-        if inbox.waiting.len() <= 1 {
-            self.signal.clear();
-        }
-        Ok(inbox.waiting.pop_front())
+        self.context.failure.check()?;
+        self.context.platform.wait_readable(self.as_fd(), timeout);
+        self.context.failure.check()?;
+        self.agent.take(self.port, self.class)
     }
 }
 
 impl AsFd for ManagementClass {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.signal.as_fd()
+        self.channel.as_fd()
     }
 }
 
 impl Drop for ManagementClass {
     fn drop(&mut self) {
-        lock(&self.agent.state).inboxes.remove(&(self.port, self.class));
+        self.agent.close(self.port, self.class);
     }
 }
 

@@ -3,27 +3,26 @@
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32};
 
-use super::Mad;
-use super::answer::{PERMISSIVE_LID, Packet, is_subnet_class};
-use crate::cmd::Features;
+use super::answer::{PERMISSIVE_LID, Packet};
 use crate::cq::{Completion, CompletionQueue, Operation};
-use crate::eq::Event;
 use crate::error::{Error, PostError, Result, check_range};
-use crate::icm::Numbers;
+use crate::event::Event;
+use crate::fw::Features;
 use crate::ids::{MASK_24, Qpn};
+use crate::mad::{Mad, Special};
 use crate::mr::{ProtectionDomain, Region};
+use crate::owner::Hca;
 use crate::port::Port;
 use crate::qp::{
-    Grh, Plan, QpAttributes, QpState, Queues, Receives, Role, SendQueueConfig, SendRequest, Service,
-    Transport,
+    Grh, MlxSegment, QpAttributes, QpInit, QpState, Queues, Receives, Role, SendQueueConfig, SendRequest,
+    Service, Transport,
 };
 
 layout! {
     /// The local route header, the base transport header and the datagram header.
     struct Headers[28] {
-        /// In bits 7:4.
-        0x00 => virtual_lane: u8,
-        0x01 => level_and_next_header: u8,
+        0x00 => u8 { virtual_lane[7:4] },
+        0x01 => u8 { service_level[7:4], next_header[1:0] },
         0x02 => destination_lid: U16,
         /// Up to and with the invariant checksum.
         0x04 => dwords: U16,
@@ -45,26 +44,10 @@ const GENERAL_QKEY: u32 = 0x8001_0000;
 const NEXT_IS_TRANSPORT: u8 = 2;
 const DATAGRAM_SEND: u8 = 0x64;
 const SUBNET_LANE: u8 = 15;
-// In the WQE's flags.
-const ON_SUBNET_LANE: u32 = 1 << 17;
-const FROM_PERMISSIVE_LID: u32 = 1 << 16;
-
-/// By the number that the wire knows.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
-    Subnet = 0,
-    General = 1,
-}
-
-impl Kind {
-    pub(super) fn of_class(class: u8) -> Self {
-        if is_subnet_class(class) { Self::Subnet } else { Self::General }
-    }
-}
 
 pub(super) struct SpecialQp {
     queues: Queues,
-    kind: Kind,
+    kind: Special,
     port: Port,
     /// The receives' buffers, then the sends'.
     buffers: Region,
@@ -73,19 +56,20 @@ pub(super) struct SpecialQp {
 }
 
 impl SpecialQp {
-    pub(super) fn new(pd: &ProtectionDomain, cq: &CompletionQueue, port: u8, kind: Kind) -> Result<Self> {
-        // Commands, doorbells and CQEs use these numbers: both ports' QP0, then both ports' QP1.
-        let number = pd.hca().icm.layout.special_qps + 2 * kind as u32 + u32::from(port - 1);
-        let queues = Queues::new(Plan {
+    pub(super) fn new(pd: &ProtectionDomain, cq: &CompletionQueue, port: u8, kind: Special) -> Result<Self> {
+        // Commands, doorbells and CQEs use numbers in this order: both ports' QP0, then both ports' QP1.
+        let place = 2 * kind as u8 + (port - 1);
+        let queues = Queues::new(QpInit {
             pd,
             cq: cq.as_ref(),
             role: Role::two_way(Service::Management),
             sends: SendQueueConfig::new(DEPTH),
             receives: Some(Receives::own(cq, DEPTH)),
-            number: Some(Numbers::new("special QPs", number..number + 1).allocate()?),
+            special_qp: Some(place),
         })?;
         let buffers = Region::new(pd, 2 * DEPTH as usize * BUFFER)?;
-        let mut qp = Self { queues, kind, port: Port::new(pd.hca(), port)?, buffers, sent: 0, completed: 0 };
+        let mut qp =
+            Self { queues, kind, port: Port::new(pd.context(), port)?, buffers, sent: 0, completed: 0 };
         for state in [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend] {
             qp.queues.modify(state, &QpAttributes::default().port(port).qkey(qp.qkey()))?;
         }
@@ -102,11 +86,11 @@ impl SpecialQp {
     }
 
     pub(super) fn serves(&self, class: u8) -> bool {
-        self.kind == Kind::of_class(class)
+        self.kind == Special::of_class(class)
     }
 
     fn qkey(&self) -> u32 {
-        if self.kind == Kind::General { GENERAL_QKEY } else { 0 }
+        if self.kind == Special::Gsi { GENERAL_QKEY } else { 0 }
     }
 
     fn post_receive(&mut self, slot: u64) -> Result<()> {
@@ -133,15 +117,15 @@ impl SpecialQp {
     }
 
     /// Does what a datagram asks of a port that has no owner for its class.
-    pub(super) fn answer(&mut self, mad: &Mad) -> Result<()> {
-        let (packet, hca): (Packet, _) = (zerocopy::transmute!(mad.bytes), &self.buffers.object.hca);
+    pub(super) fn answer(&mut self, hca: &Hca, mad: &Mad) -> Result<()> {
+        let packet: Packet = zerocopy::transmute!(mad.bytes);
         if packet.is_own_trap(mad) {
             let lid = self.port.query()?.manager_lid;
             return if lid == 0 { Ok(()) } else { self.send(&Mad::to(lid, mad.bytes)) };
         }
         let reply = packet.answer(&hca.firmware, self.port(), self.kind as u32, mad);
         if packet.is_change() && !hca.caps.features.contains(Features::PORT_MANAGEMENT_EVENTS) {
-            hca.events.announce(Event::PortChanged(self.port()));
+            hca.events.drained(|dispatch| dispatch.announce(Event::PortChanged(self.port())));
         }
         match reply {
             Ok(Some(reply)) => self.send(&mad.reply(zerocopy::transmute!(reply))),
@@ -156,11 +140,8 @@ impl SpecialQp {
         if self.sent.wrapping_sub(self.completed) == DEPTH {
             return Err(PostError::QueueFull.into());
         }
-        let (is_subnet, is_permissive) = (self.kind == Kind::Subnet, to.lid == PERMISSIVE_LID);
+        let (is_subnet, is_permissive) = (self.kind == Special::Smi, to.lid == PERMISSIVE_LID);
         let headers = Headers {
-            // Lane 0 exists on every link.
-            virtual_lane: if is_subnet { SUBNET_LANE << 4 } else { 0 },
-            level_and_next_header: to.service_level << 4 | NEXT_IS_TRANSPORT,
             destination_lid: to.lid.into(),
             dwords: (((size_of::<Headers>() + to.bytes.len()) / 4 + 1) as u16).into(),
             source_lid: if is_permissive { PERMISSIVE_LID } else { 0 }.into(),
@@ -170,17 +151,20 @@ impl SpecialQp {
             psn: (self.sent & MASK_24).into(),
             qkey: self.qkey().into(),
             source_qpn: (self.kind as u32).into(),
-            ..Headers::new_zeroed()
-        };
-        let flags = if is_subnet { ON_SUBNET_LANE } else { 0 }
-            | if is_permissive { FROM_PERMISSIVE_LID } else { 0 }
-            | u32::from(to.service_level) << 8;
+            ..Headers::new_zeroed().with_service_level(to.service_level).with_next_header(NEXT_IS_TRANSPORT)
+        }
+        // Lane 0 exists on every link.
+        .with_virtual_lane(if is_subnet { SUBNET_LANE } else { 0 });
+        let route = MlxSegment::new_zeroed()
+            .with_on_vl15(is_subnet)
+            .with_from_permissive_lid(is_permissive)
+            .with_service_level(to.service_level)
+            .with_remote_lid(to.lid);
 
         let offset = (DEPTH + self.sent % DEPTH) as usize * BUFFER;
         self.buffers.write(offset, &to.bytes)?;
         let payload = [self.buffers.source(offset, to.bytes.len())?];
-        let transport =
-            Transport::Management { flags, lid: to.lid, headers: zerocopy::transmute_ref!(&headers) };
+        let transport = Transport::Management { route, headers: zerocopy::transmute_ref!(&headers) };
         self.queues.post(&SendRequest::gather(0, &payload), &transport)?;
         self.sent = self.sent.wrapping_add(1);
         Ok(())

@@ -1,23 +1,13 @@
-//! Talking to the firmware: the command register, mailboxes, opcodes, statuses and capabilities.
+//! The firmware's command interface: commands, the register that takes them, and the buffer that tells of a crash.
+//!
+//! Linux: `cmd.c` and `catas.c`. Notes: `docs/hw-notes.md#commands`.
 
-mod capabilities;
-mod channel;
-mod firmware;
-mod health;
-mod identity;
-mod inspector;
+mod catas;
+mod command;
+mod hcr;
 pub(crate) mod opcode;
-mod roster;
-mod status;
+pub(crate) mod status;
 
-pub(crate) use capabilities::{BlueFlameShape, EntrySizes, Reserved};
-pub use capabilities::{Capabilities, Features};
-pub(crate) use channel::{Channel, Command, ready_for_first_command};
-pub(crate) use firmware::Firmware;
-pub(crate) use health::{ErrorBuffer, FLASH_SEMAPHORE, Health};
-pub use identity::FirmwareVersion;
-pub(crate) use identity::{FirmwareInfo, query_board_id};
-pub use inspector::{Inspector, Record, Snapshot};
-pub(crate) use roster::RingPlace;
-pub use roster::{IcmTable, Subject};
-pub(crate) use status::{BAD_SIZE, OVER_LIMIT};
+pub(crate) use catas::{Catas, ErrorBuffer, FLASH_SEMAPHORE};
+pub(crate) use command::{Command, Commands};
+pub(crate) use hcr::{Hcr, ready_for_first_command};

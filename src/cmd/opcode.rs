@@ -1,9 +1,23 @@
 //! The commands that the driver sends, under the names that Linux gives them.
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Opcode {
     pub(crate) code: u16,
     pub(crate) name: &'static str,
+}
+
+impl Serialize for Opcode {
+    fn serialize<S: Serializer>(&self, into: S) -> Result<S::Ok, S::Error> {
+        self.code.serialize(into)
+    }
+}
+
+impl<'de> Deserialize<'de> for Opcode {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        u16::deserialize(from).map(Self::by_code)
+    }
 }
 
 macro_rules! opcodes {

@@ -1,10 +1,10 @@
 //! The firmware's verdict on a command, in words.
 
-pub(super) const OK: u8 = 0x00;
+pub(crate) const OK: u8 = 0x00;
 pub(crate) const OVER_LIMIT: u8 = 0x08;
 pub(crate) const BAD_SIZE: u8 = 0x40;
 
-pub(super) fn meaning(status: u8) -> &'static str {
+pub(crate) fn meaning(status: u8) -> &'static str {
     match status {
         0x01 => "internal error; the card may have been unable to reach host memory",
         0x02 => "this firmware lacks the command or its modifier",

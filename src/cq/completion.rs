@@ -4,15 +4,16 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 
 use super::cqe::{self, Entry};
-use crate::error::{Syndrome, WorkError};
+use crate::error::WorkError;
 use crate::ids::{Qpn, Srqn};
-use crate::ledger::Taken;
 use crate::qp::opcode;
 use crate::srq::{Ticket, repost_dropped};
+use crate::wq::Taken;
 
 /// Which kind of request completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[doc(alias = "ibv_wc_opcode")]
 pub enum Operation {
     /// A send. The card also reports every *failed* request of a send queue as one.
     Send,
@@ -54,11 +55,17 @@ pub struct DatagramSource {
 ///
 /// Dropping one that holds a [`Ticket`] drops the ticket, which posts its buffer again.
 #[must_use = "a completion may report a failure, or hold a buffer's ticket"]
+#[doc(alias("wc", "ibv_wc", "cqe"))]
+// A `BadCompletion` overlays its first bytes, which makes the compiler split the fields there. So the rare ones come first.
+#[repr(C)]
 pub struct Completion {
-    pub(super) entry: Entry,
-    pub(super) taken: Taken,
-    pub(super) srqn: Option<Srqn>,
-    pub(super) outcome: Outcome,
+    entry: Entry,
+    taken: Taken,
+    srqn: Option<Srqn>,
+    byte_count: u32,
+    /// How many of those are in the receive's buffers.
+    payload_bytes: u32,
+    outcome: Outcome,
 }
 
 /// What the poller has found out, so that the accessors need not.
@@ -67,6 +74,7 @@ pub(super) enum Outcome {
     Sent,
     Received,
     ReceivedDatagram,
+    ReceivedWrite,
     Failed,
 }
 
@@ -78,26 +86,36 @@ impl Outcome {
 }
 
 impl Completion {
+    /// The poller calls this where it knows the kind of entry, so the usual one is left with no test to make.
+    #[inline(always)]
+    pub(super) fn new(entry: Entry, taken: Taken, srqn: Option<Srqn>, outcome: Outcome) -> Self {
+        let byte_count = match (outcome, entry.flags.opcode()) {
+            (Outcome::Received | Outcome::ReceivedDatagram | Outcome::ReceivedWrite, _)
+            | (Outcome::Sent, opcode::READ) => entry.byte_count(),
+            (Outcome::Sent, opcode::COMPARE_SWAP | opcode::FETCH_ADD) => 8,
+            _ => 0,
+        };
+        let payload_bytes = if outcome == Outcome::ReceivedWrite { 0 } else { byte_count };
+        Self { entry, taken, srqn, byte_count, payload_bytes, outcome }
+    }
+
     /// Whether the request succeeded.
     ///
     /// # Errors
     /// Why it did not.
     #[inline(always)]
     pub fn status(&self) -> Result<(), WorkError> {
-        let Entry { syndrome, vendor_syndrome, .. } = self.entry;
         match self.outcome {
-            Outcome::Failed => Err(WorkError { syndrome: Syndrome::from_code(syndrome), vendor_syndrome }),
+            Outcome::Failed => Err(self.entry.error()),
             _ => Ok(()),
         }
     }
 
     /// The token that the request was posted with. For an [`OwnedSrq`](crate::OwnedSrq), the buffer's index.
+    #[doc(alias = "wr_id")]
     #[inline(always)]
     pub fn token(&self) -> u64 {
-        match self.taken {
-            Taken::Token(token) => token,
-            Taken::Buffer(_) => self.entry.slot.into(),
-        }
+        self.taken.wr_id
     }
 
     /// Which kind of request it was.
@@ -120,7 +138,7 @@ impl Completion {
     /// SRQ's receive that was flushed because the card has failed.
     #[inline(always)]
     pub fn qpn(&self) -> Qpn {
-        self.entry.qpn
+        self.entry.qpn()
     }
 
     /// The SRQ that a receive was posted to.
@@ -131,24 +149,20 @@ impl Completion {
 
     /// How many bytes came: a received message's or write's, a read's, or an atomic's 8. A datagram's count
     /// includes the 40 for the GRH. It is zero for the rest, and after a failure.
+    #[doc(alias = "byte_len")]
     #[inline(always)]
     pub fn byte_count(&self) -> u32 {
-        match (self.outcome, self.entry.flags.opcode()) {
-            (Outcome::Received | Outcome::ReceivedDatagram, _) | (Outcome::Sent, opcode::READ) => {
-                self.entry.byte_count
-            }
-            (Outcome::Sent, opcode::COMPARE_SWAP | opcode::FETCH_ADD) => 8,
-            _ => 0,
-        }
+        self.byte_count
     }
 
     #[inline(always)]
     fn word_of(&self, opcodes: &[u8]) -> Option<u32> {
         (!self.entry.flags.is_send() && opcodes.contains(&self.entry.flags.opcode()))
-            .then_some(self.entry.immediate)
+            .then_some(self.entry.immediate())
     }
 
     /// The word that the sender gave to [`SendRequest::immediate`](crate::SendRequest::immediate).
+    #[doc(alias = "imm_data")]
     #[inline(always)]
     pub fn immediate(&self) -> Option<u32> {
         self.word_of(&[cqe::RECEIVE_IMMEDIATE, cqe::RECEIVE_WRITE])
@@ -156,6 +170,7 @@ impl Completion {
 
     /// The key that the sender gave to [`SendRequest::invalidate`](crate::SendRequest::invalidate), and
     /// which no longer works.
+    #[doc(alias = "invalidated_rkey")]
     #[inline(always)]
     pub fn invalidated_key(&self) -> Option<u32> {
         self.word_of(&[cqe::RECEIVE_INVALIDATE])
@@ -164,14 +179,13 @@ impl Completion {
     /// The sender of a datagram. For any other completion the card leaves these fields undefined.
     #[inline(always)]
     pub fn source(&self) -> Option<DatagramSource> {
-        const HAS_GRH: u32 = 1 << 31;
-        let Entry { dword2, level_and_lid, immediate, flags, .. } = self.entry;
+        let entry = self.entry;
         (self.outcome == Outcome::ReceivedDatagram).then_some(DatagramSource {
-            lid: level_and_lid as u16,
-            qpn: Qpn::from_word(dword2),
-            service_level: (level_and_lid >> 28) as u8,
-            pkey_index: if flags.opcode() == cqe::RECEIVE { immediate as u8 & 0x7f } else { 0 },
-            has_grh: dword2 & HAS_GRH != 0,
+            lid: entry.source_lid(),
+            qpn: Qpn::from_word(entry.rqpn_or_srqn()),
+            service_level: entry.service_level(),
+            pkey_index: if entry.flags.opcode() == cqe::RECEIVE { entry.immediate() as u8 & 0x7f } else { 0 },
+            has_grh: entry.has_grh(),
         })
     }
 
@@ -180,17 +194,16 @@ impl Completion {
     /// A failed receive has one too, with no payload.
     #[inline(always)]
     pub fn into_ticket(self) -> Option<Ticket> {
-        let Taken::Buffer(srq_id) = self.taken else { return None };
-        let len = if self.entry.flags.opcode() == cqe::RECEIVE_WRITE { 0 } else { self.byte_count() };
-        Some(Ticket::new(srq_id, ManuallyDrop::new(self).entry.slot, len))
+        let len = self.payload_bytes;
+        ManuallyDrop::new(self).taken.buffer.map(|buffer| Ticket::new(buffer, len))
     }
 }
 
 impl Drop for Completion {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Taken::Buffer(srq_id) = self.taken {
-            repost_dropped(srq_id, self.entry.slot.into());
+        if let Some(buffer) = self.taken.buffer {
+            repost_dropped(buffer);
         }
     }
 }

@@ -5,20 +5,20 @@ use std::sync::{Arc, Mutex};
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32, U64};
 
-use super::routes::queue_of;
-use crate::cmd::opcode::{HW2SW_CQ, MODIFY_CQ, SW2HW_CQ};
-use crate::cmd::{Command, Subject};
-use crate::dma::{EntryRing, Record, RecordLines};
+use super::poll::queue_of;
+use crate::cmd::opcode::{MODIFY_CQ, SW2HW_CQ};
+use crate::cmd::{Command, Commands};
+use crate::context::{Context, Object, pages_of};
+use crate::dma::{DmaBuf, DoorbellRecord, EntryRing, FILLER, PAGE, RecordLines};
 use crate::error::{Error, Result, check_range};
-use crate::hca::{Hca, Object};
-use crate::icm::{Kind, Mtt, Translation};
-use crate::ledger::{Attachments, CqHandle, CqShared, Unpolled};
+use crate::icm::Translation;
+use crate::owner::{Kind, Memory, Spec};
 use crate::sync::lock;
+use crate::wq::{Attachments, CqHandle, CqShared, Unpolled};
 
 layout! {
     struct CqContext[0x40] {
-        /// Log2 of the entries in bits 28:24, above the UAR page.
-        0x0c => size_and_uar: U32,
+        0x0c => U32 { log_size[28:24], uar[23:0] },
         /// In microseconds.
         0x10 => moderation_period: U16,
         0x12 => moderation_count: U16,
@@ -28,7 +28,7 @@ layout! {
     }
 }
 
-// The variants of MODIFY_CQ.
+// The op modifiers of MODIFY_CQ.
 const RESIZE: u8 = 0;
 const MODERATE: u8 = 1;
 
@@ -64,69 +64,75 @@ impl From<u32> for CqConfig {
 }
 
 /// The rings that the card may be writing: one, unless a resize never finished.
-pub(super) type Rings = Arc<Mutex<Vec<Mtt>>>;
+pub(super) type Rings = Arc<Mutex<Vec<Arc<DmaBuf>>>>;
 
 /// An empty ring whose first entry will have index `start`.
-pub(super) fn new_ring(hca: &Hca, capacity: u32, start: u32) -> Result<(EntryRing, Mtt)> {
-    let capacity = check_range("a CQ's capacity", capacity, 1..=hca.caps.max_cq_capacity)?;
+pub(super) fn new_ring(device: &Context, capacity: u32, start: u32) -> Result<EntryRing> {
+    let capacity = check_range("a CQ's capacity", capacity, 1..=device.caps().max_cq_capacity)?;
     // A full ring keeps one entry free.
-    let entries = (capacity + 1).next_power_of_two();
-    let (memory, mtt) = hca.ring_memory(entries as usize * hca.cqe_bytes)?;
-    Ok((EntryRing::new(memory, entries, hca.cqe_bytes, start), mtt))
+    let (entries, stride) = ((capacity + 1).next_power_of_two(), device.card.cqe_bytes);
+    Ok(EntryRing::new(device.dma.allocate_pages(entries as usize * stride)?, entries, stride, start))
 }
 
 pub(super) struct Created {
     pub(super) handle: CqHandle,
     pub(super) ring: EntryRing,
-    pub(super) record: Record,
+    pub(super) record: DoorbellRecord,
     pub(super) rings: Rings,
 }
 
-pub(super) fn create(hca: &Arc<Hca>, config: CqConfig) -> Result<Created> {
-    let (ring, mtt) = new_ring(hca, config.capacity, 0)?;
-    let mut object = Object::new(hca, hca.backed_number(&hca.pools.cqs, Kind::Cq)?);
-    let (cqn, record, uar) = (object.number(), Record::alone(&hca.firmware.dma)?, hca.uars.next());
-    let vector = config.vector.unwrap_or((cqn % u32::from(hca.events.completion_vectors())) as u8);
-    let context = CqContext {
-        size_and_uar: (ring.entries().ilog2() << 24 | uar.index).into(),
-        eqn: hca.events.eqn(vector)?,
-        translation: mtt.translation(),
-        record: record.iova().into(),
-        ..CqContext::new_zeroed()
-    };
-    object.list_as(Subject::Cq, cqn, mtt.place());
-    let rings = Arc::new(Mutex::new(vec![mtt]));
+pub(super) fn create(device: &Arc<Context>, config: CqConfig) -> Result<Created> {
+    let ring = new_ring(device, config.capacity, 0)?;
+    let mut object = Object::new(device, Spec::new(Kind::Cq, pages_of(ring.buffer(), PAGE)), Vec::new())?;
+    let (record, rings) =
+        (DoorbellRecord::alone(&device.dma)?, Arc::new(Mutex::new(vec![ring.buffer().clone()])));
     object.hold((rings.clone(), record.clone()));
-    // Variant 1 spares the firmware filling the ring, which `EntryRing::new` has done.
-    let opening = Command::new(SW2HW_CQ, cqn).variant(hca.caps.software_cq_init.into());
-    object.hand_over(opening, &context, Command::take_back(HW2SW_CQ, cqn))?;
+    hand_over(&object, ring.entries(), record.iova(), config.vector)?;
 
     let unpolled = Unpolled::new(ring.clone(), queue_of);
-    let attachments = Arc::new(Attachments::new(cqn, unpolled, record.clone(), config.overcommit));
-    let shared = CqShared { attachments, uar, srq_records: RecordLines::default(), object };
+    let attachments =
+        Arc::new(Attachments::new(object.number(), unpolled, record.clone(), config.overcommit));
+    let shared = CqShared { attachments, srq_records: RecordLines::default(), object };
     Ok(Created { handle: CqHandle(Arc::new(shared)), ring, record, rings })
 }
 
-pub(super) fn moderate(hca: &Hca, cqn: u32, count: u16, period: u16) -> Result<()> {
+/// A CQ on which nothing ever completes, in the owner's memory.
+pub(crate) fn create_idle(device: &Arc<Context>) -> Result<Object> {
+    let object = Object::new(device, Spec::new(Kind::Cq, Memory::Idle([FILLER; _])), Vec::new())?;
+    hand_over(&object, 2, object.grant.idle_record, None).map(|()| object)
+}
+
+fn hand_over(cq: &Object, entries: u32, record: u64, vector: Option<u8>) -> Result<()> {
+    let (cqn, card) = (cq.number(), &cq.context.card);
+    let vector = vector.unwrap_or((cqn % u32::from(card.completion_vectors)) as u8);
+    let context = CqContext {
+        eqn: card.first_completion_eqn
+            + check_range("a completion vector", vector, 0..=card.completion_vectors - 1)?,
+        translation: cq.grant.mtt.translation(),
+        record: record.into(),
+        ..CqContext::new_zeroed().with_log_size(entries.ilog2()).with_uar(cq.grant.uar)
+    };
+    // Op modifier 1 spares the firmware filling the ring, which software has done.
+    cq.send(Command::new(SW2HW_CQ, cqn).op_modifier(card.caps.software_cq_init.into()), &context)
+}
+
+pub(super) fn moderate(cq: &Object, count: u16, period: u16) -> Result<()> {
     let context = CqContext {
         moderation_count: count.into(),
         moderation_period: period.into(),
         ..CqContext::new_zeroed()
     };
-    hca.firmware.send(Command::new(MODIFY_CQ, cqn).variant(MODERATE), &context)
+    cq.send(Command::new(MODIFY_CQ, cq.number()).op_modifier(MODERATE), &context)
 }
 
-pub(super) fn resize(hca: &Hca, cqn: u32, rings: &Rings, entries: u32, mtt: Mtt) -> Result<()> {
-    let size_and_uar = (entries.ilog2() << 24).into();
-    let context = CqContext { size_and_uar, translation: mtt.translation(), ..CqContext::new_zeroed() };
-    let outcome = hca.firmware.send(Command::new(MODIFY_CQ, cqn).variant(RESIZE), &context);
+pub(super) fn resize(cq: &Object, rings: &Rings, ring: &EntryRing) -> Result<()> {
+    let translation = cq.context.owner.add_ring(cq.handle(), pages_of(ring.buffer(), PAGE))?.translation();
+    let context = CqContext { translation, ..CqContext::new_zeroed().with_log_size(ring.entries().ilog2()) };
+    let outcome = cq.send(Command::new(MODIFY_CQ, cq.number()).op_modifier(RESIZE), &context);
     match outcome {
-        Ok(()) => {
-            hca.firmware.enlist(Subject::Cq, cqn, mtt.place());
-            *lock(rings) = vec![mtt];
-        }
+        Ok(()) => *lock(rings) = vec![ring.buffer().clone()],
         Err(Error::Command { .. }) => {}
-        Err(_) => lock(rings).push(mtt),
+        Err(_) => lock(rings).push(ring.buffer().clone()),
     }
     outcome
 }

@@ -1,14 +1,19 @@
 //! Sleeping until a CQ has something: arming, its descriptor, and moderation.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Completion, CompletionQueue, context};
+use crate::bits::{Bits, bits};
+use crate::context::{Object, Uar};
 use crate::dma::barrier;
-use crate::eq::{Event, Signal};
 use crate::error::{Error, Result, check_range};
+use crate::event::{CompChannel, Event};
 use crate::ids::MASK_24;
+
+// In the arming doorbell and its record, above the CQ's number or its consumer index.
+const ARM_SEQUENCE: Bits = bits(29, 28);
+const ARM_COMMAND: Bits = bits(25, 24);
 
 /// Which completions raise an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,9 +26,17 @@ pub enum Notify {
 }
 
 impl CompletionQueue {
-    fn signal(&mut self) -> Result<&Arc<Signal>> {
-        let signal = self.signal.take().map_or_else(|| self.hca().events.subscribe(self.number()), Ok)?;
-        Ok(self.signal.insert(signal))
+    fn channel(&mut self) -> Result<&CompChannel> {
+        let (Object { context, .. }, handle) = (&self.handle.0.object, self.handle.0.object.handle());
+        let subscribe =
+            || context.owner.watch_cq(handle).map(|counter| context.listeners.subscribe(counter, true));
+        let channel = self.channel.take().map_or_else(subscribe, Ok)?;
+        Ok(self.channel.insert(channel))
+    }
+
+    /// Whether a completion event has come since this was last asked, or the CQ was last armed.
+    pub(crate) fn take_event(&mut self) -> Result<bool> {
+        Ok(self.channel()?.clear())
     }
 
     /// A descriptor for `poll` or an event loop. It is readable from the event that follows
@@ -32,8 +45,9 @@ impl CompletionQueue {
     ///
     /// # Errors
     /// If the process has no descriptor left.
+    #[doc(alias = "ibv_comp_channel")]
     pub fn descriptor(&mut self) -> Result<BorrowedFd<'_>> {
-        Ok(self.signal()?.as_fd())
+        Ok(self.channel()?.as_fd())
     }
 
     /// Asks for one event at the next completion.
@@ -43,14 +57,17 @@ impl CompletionQueue {
     ///
     /// # Errors
     /// As for [`descriptor`](CompletionQueue::descriptor).
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, notify: Notify) -> Result<()> {
+        self.take_event()?;
         // The card tells a new request from a repeated one by two bits that count events, from 1.
-        let sequence = self.signal()?.clear().wrapping_add(1) & 3;
-        let (request, index) = (sequence << 28 | (notify as u32) << 24, self.consumer.index & MASK_24);
+        let sequence = self.channel()?.events().wrapping_add(1) & 3;
+        let (request, index) =
+            (ARM_SEQUENCE.place(sequence) | ARM_COMMAND.place(notify as u32), self.consumer.index & MASK_24);
         self.consumer.record.neighbour().set(request | index);
         // The card may read the record as soon as the doorbell rings.
         barrier::after_writes();
-        self.handle.0.uar.ring_cq_doorbell(request | self.number(), index);
+        Uar::of(self.object()).ring_cq_doorbell(request | self.number(), index);
         Ok(())
     }
 
@@ -58,31 +75,33 @@ impl CompletionQueue {
     ///
     /// # Errors
     /// Those of [`poll`](CompletionQueue::poll). If the card has failed, and all its work has come back,
-    /// [`Fatal`](Error::Fatal) or [`NotResponding`](Error::NotResponding). Once each,
+    /// [`Fatal`](Error::Fatal), [`NotResponding`](Error::NotResponding) or [`OwnerGone`](Error::OwnerGone). Once each,
     /// [`InterruptsLost`](Error::InterruptsLost), and [`LinkDown`](Error::LinkDown) for a port that the device has
     /// had a QP on.
     pub fn wait(&mut self, timeout: Duration) -> Result<Option<Completion>> {
-        let hca = self.hca().clone();
-        let (platform, mut is_armed, mut has_slept) = (&hca.firmware.platform, false, false);
+        let device = self.object().context.clone();
+        let (platform, mut is_armed, mut has_slept) = (&device.platform, false, false);
         let start = platform.now();
         loop {
             let waited = platform.now().saturating_sub(start);
             if let Some(completion) = self.poll()? {
                 return Ok(Some(completion));
             } else if !is_armed {
-                self.arm(Notify::Any)?;
+                // A client cannot get its first channel from an owner that has gone, but must still get its work back.
+                self.arm(Notify::Any)
+                    .or_else(|error| if device.failure.is_stopped() { Ok(()) } else { Err(error) })?;
                 is_armed = true;
                 continue;
-            } else if let Err(failure) = hca.firmware.health.check() {
+            } else if let Err(failure) = device.look_for_failure() {
                 return self.poll()?.ok_or(failure).map(Some);
             }
-            match self.signal()?.take_trouble(has_slept) {
+            match self.channel()?.take_obstacle(has_slept) {
                 Some(Event::PortDown(port)) => return Err(Error::LinkDown { port }),
                 Some(Event::InterruptsLost) => return Err(Error::InterruptsLost),
                 _ if waited >= timeout => return Ok(None),
                 _ => has_slept = true,
             }
-            is_armed = !platform.await_readable(self.descriptor()?, timeout - waited, &|| hca.events.drain());
+            is_armed = !platform.wait_readable(self.descriptor()?, timeout - waited);
         }
     }
 
@@ -93,6 +112,6 @@ impl CompletionQueue {
     /// [`OutOfRange`](crate::Error::OutOfRange) for a period beyond 65535 µs, or a failed command.
     pub fn moderate(&mut self, count: u16, period: Duration) -> Result<()> {
         let period = check_range("a moderation period in µs", period.as_micros(), 0..=u16::MAX.into())?;
-        context::moderate(self.hca(), self.number(), count, period as u16)
+        context::moderate(self.object(), count, period as u16)
     }
 }

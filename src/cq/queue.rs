@@ -5,34 +5,34 @@ use std::sync::Arc;
 use super::context::{self, Created, Rings};
 use super::poll::Consumer;
 use super::{Completion, CqConfig};
-use crate::cmd::Health;
-use crate::eq::Signal;
+use crate::context::{Context, Object};
 use crate::error::{BadCompletion, Result};
-use crate::hca::Hca;
-use crate::ledger::CqHandle;
+use crate::event::{Failure, Subscription};
+use crate::wq::CqHandle;
 
 /// Where requests report their end. [`Device::completion_queue`](crate::Device::completion_queue) makes one.
 ///
 /// Its queues can be used, created and dropped on other threads while it is polled.
+#[doc(alias("cq", "ibv_cq"))]
 pub struct CompletionQueue {
     pub(super) consumer: Consumer,
-    health: Arc<Health>,
+    failure: Arc<Failure>,
     pub(super) handle: CqHandle,
     pub(super) rings: Rings,
     /// Made when it is first needed, so that a CQ which is only polled takes no descriptor.
-    pub(super) signal: Option<Arc<Signal>>,
+    pub(super) channel: Option<Subscription>,
 }
 
 impl CompletionQueue {
-    pub(crate) fn new(hca: &Arc<Hca>, config: CqConfig) -> Result<Self> {
-        let Created { handle, ring, record, rings } = context::create(hca, config)?;
-        let (consumer, health) =
-            (Consumer::new(ring, record, handle.0.attachments.clone()), hca.firmware.health.clone());
-        Ok(Self { consumer, health, handle, rings, signal: None })
+    pub(crate) fn new(device: &Arc<Context>, config: CqConfig) -> Result<Self> {
+        let Created { handle, ring, record, rings } = context::create(device, config)?;
+        let (consumer, failure) =
+            (Consumer::new(ring, record, handle.0.attachments.clone()), device.failure.clone());
+        Ok(Self { consumer, failure, handle, rings, channel: None })
     }
 
-    pub(super) fn hca(&self) -> &Arc<Hca> {
-        &self.handle.0.object.hca
+    pub(super) fn object(&self) -> &Object {
+        &self.handle.0.object
     }
 
     /// Its number.
@@ -61,18 +61,16 @@ impl CompletionQueue {
     /// # Errors
     /// If the card's entry fits no request. Only that entry is skipped. A request that *failed* is not an
     /// error here: see [`Completion::status`].
+    #[doc(alias = "ibv_poll_cq")]
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
-        self.consumer.poll(|| self.health.is_stopped())
+        self.consumer.poll(|| self.failure.is_stopped())
     }
 }
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
         self.consumer.attachments.abandon();
-        if self.signal.is_some() {
-            self.hca().events.unsubscribe(self.number());
-        }
     }
 }
 

@@ -9,7 +9,7 @@ use super::cqe::{Flags, RESIZE_MARKER};
 use super::{CompletionQueue, context};
 use crate::dma::{EntryRing, barrier};
 use crate::error::{Error, Result, check_range};
-use crate::ledger::Locked;
+use crate::wq::Locked;
 
 const MARKER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -27,23 +27,24 @@ impl CompletionQueue {
     }
 
     fn replace_ring(&mut self, locked: &mut Locked, capacity: u32) -> Result<()> {
-        let (hca, cqn, start) = (self.hca().clone(), self.number(), self.consumer.index);
+        let (device, cqn, start) = (self.object().context.clone(), self.number(), self.consumer.index);
         let waiting = (0..self.consumer.ring.entries())
             .take_while(|&n| self.consumer.ring.is_written(start.wrapping_add(n)))
             .count();
         let needed = locked.least_capacity().max((waiting + locked.unpolled.len()) as u64);
-        if check_range("a CQ's capacity", capacity, 1..=hca.caps.max_cq_capacity).map(u64::from)? < needed {
+        if check_range("a CQ's capacity", capacity, 1..=device.caps().max_cq_capacity).map(u64::from)?
+            < needed
+        {
             return Err(Error::Invalid(format!(
                 "CQ {cqn:#x} needs a capacity of {needed} for what it holds and serves"
             )));
         }
         // Until the consumer index has passed it, the marker takes up an entry of the new ring too.
-        let capacity = capacity.max(needed as u32 + 1).min(hca.caps.max_cq_capacity);
-        let (mut ring, mtt) = context::new_ring(&hca, capacity, start.wrapping_add(1))?;
-        context::resize(&hca, cqn, &self.rings, ring.entries(), mtt)?;
+        let capacity = capacity.max(needed as u32 + 1).min(device.caps().max_cq_capacity);
+        let mut ring = context::new_ring(&device, capacity, start.wrapping_add(1))?;
+        context::resize(self.object(), &self.rings, &ring)?;
 
-        let marker =
-            hca.firmware.platform.wait(MARKER_TIMEOUT, || Ok(find_marker(&self.consumer.ring, start)))?;
+        let marker = device.platform.wait(MARKER_TIMEOUT, || Ok(find_marker(&self.consumer.ring, start)))?;
         let count = marker.ok_or(Error::Timeout {
             waiting_for: format!("the entry that ends the old ring of CQ {cqn:#x}"),
             after: MARKER_TIMEOUT,

@@ -3,22 +3,23 @@
 use std::sync::Arc;
 
 use super::completion::{Completion, Outcome};
-use super::cqe::{self, Entry, Flags, RECEIVE, RECEIVE_IMMEDIATE};
-use super::poll::Consumer;
-use super::routes::queue_of;
-use crate::dma::{Dma, ENTRY_BYTES, EntryRing, Record};
+use super::cqe::{Entry, RECEIVE, RECEIVE_IMMEDIATE};
+use super::poll::{Consumer, queue_of};
+use crate::Locator;
+use crate::dma::{Dma, DoorbellRecord, ENTRY_BYTES, EntryRing, IovaSpace};
 use crate::error::BadCompletion;
 use crate::ids::Qpn;
-use crate::ledger::{Attachments, Queue, Taken, Unpolled};
-use crate::platform::Locator;
+use crate::wq::{Attachments, Queue, Taken, Unpolled};
 
 const ENTRIES: u32 = 8;
 
 /// Plays the card: entry `n` from `start` is a receive of QP `n`.
 fn consumer_with_six_entries(start: u32, stride: usize) -> Consumer {
     let platform = "model:clock=virtual".parse::<Locator>().unwrap().open().unwrap();
-    let dma = Dma::new(platform.into()).unwrap();
-    let (memory, record) = (dma.allocate(ENTRIES as usize * stride).unwrap(), Record::alone(&dma).unwrap());
+    let iovas = Arc::new(IovaSpace::new(&*platform).unwrap());
+    let dma = Dma::new(platform.into(), iovas);
+    let (memory, record) =
+        (dma.allocate(ENTRIES as usize * stride).unwrap(), DoorbellRecord::alone(&dma).unwrap());
     let ring = EntryRing::new(memory.clone(), ENTRIES, stride, 0);
     for n in 0..ENTRIES {
         // The last two are leftovers of the lap before.
@@ -56,13 +57,10 @@ fn survivors_keep_their_order_across_every_wrap() {
 #[test]
 fn a_datagrams_pkey_index_gives_way_to_immediate_data() {
     let pkey_index = |opcode| {
-        let entry = Entry {
-            flags: Flags(opcode),
-            immediate: 0xffff_ff85,
-            ..Entry::parse(&cqe::flushed(0, false, 0))
-        };
+        let mut cqe = [0; ENTRY_BYTES];
+        (cqe[7], cqe[31]) = (0x85, opcode);
         let completion =
-            Completion { entry, taken: Taken::Token(0), srqn: None, outcome: Outcome::ReceivedDatagram };
+            Completion::new(Entry::parse(&cqe), Taken::request(0), None, Outcome::ReceivedDatagram);
         completion.source().unwrap().pkey_index
     };
     assert_eq!([RECEIVE, RECEIVE_IMMEDIATE].map(pkey_index), [5, 0]);

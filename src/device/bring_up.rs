@@ -5,21 +5,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::console::Reached;
 use super::init_hca::InitHca;
-use super::{CqeSize, Device, Identity, OpenOptions, ports, requests};
+use super::{CqeSize, Device, Locator, OpenOptions, Side, ports};
 use crate::cmd::opcode::{CLOSE_HCA, INIT_HCA, MAD_DEMUX, MAP_FA, MOD_STAT_CFG, RUN_FW, UNMAP_FA};
-use crate::cmd::{
-    Capabilities, Command, Features, Firmware, FirmwareInfo, FirmwareVersion, Inspector, query_board_id,
-};
+use crate::cmd::{Command, Commands};
 use crate::eq::{Events, Interrupts};
 use crate::error::{Error, Result};
-use crate::hca::{Hca, Uars};
+use crate::fw::{Capabilities, Features, Firmware, FirmwareInfo, Identity};
 use crate::icm::{Icm, Layout};
-use crate::ids::MASK_24;
+use crate::owner::{Bar2, Hca, UarAllocator, op_req};
 use crate::platform::Platform;
 use crate::platform::pci::DEVICE_ID;
-use crate::port::NodeInfo;
+use crate::snapshot::Inspector;
 use crate::stage::Stage;
 use crate::sync::lock;
 use crate::trace::Event;
@@ -27,51 +24,71 @@ use crate::trace::Event;
 /// ConnectX and ConnectX-2 have the ids from here up. They can sense a cable, whether or not they say so.
 const FIRST_OLD_DEVICE_ID: u16 = 0x6340;
 
-pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions, last: Stage) -> Result<Reached> {
+/// Why bring-up did not reach its end.
+pub(super) enum Halt {
+    Failed(Error),
+    /// As asked. The firmware keeps all that it has been lent, so nothing else need outlive the stop.
+    Stopped(Box<Firmware>, Vec<(Stage, Duration)>),
+}
+
+impl Halt {
+    pub(super) fn into_error(self) -> Error {
+        match self {
+            Self::Failed(error) => error,
+            Self::Stopped(..) => Error::Invalid("bring-up ended early".into()),
+        }
+    }
+}
+
+impl From<Error> for Halt {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Stops after the stage `last`, if that is not the last of all.
+pub(super) fn run(
+    mut platform: Box<dyn Platform>,
+    options: &OpenOptions,
+    last: Option<Stage>,
+    locator: Option<&Locator>,
+) -> Result<Device, Halt> {
     let start = platform.now();
     options.reset.run(&mut *platform, &options.tracer).map_err(failed(Stage::Reset))?;
     let platform = Arc::<dyn Platform>::from(platform);
-    let mut stages = Stages { platform: &*platform, options, last_end: start, times: Vec::new() };
+    let mut stages = Stages { platform: &*platform, options, last, last_end: start, times: Vec::new() };
     let firmware = stages.run(Stage::Reset, || {
         Firmware::new(platform.clone(), options.tracer.clone(), options.inspector.clone())
     })?;
-    // The firmware keeps all that it has been lent, so nothing else need outlive a stop.
-    macro_rules! may_stop {
-        () => {
-            if stages.times.last().is_some_and(|&(stage, _)| stage == last) {
-                return Ok(Reached::Stage(firmware, stages.times));
-            }
-        };
-    }
-    may_stop!();
 
+    let firmware = stages.go_on(firmware)?;
     let FirmwareInfo { version, pages, error_buffer } =
         stages.run(Stage::QueryFirmware, || FirmwareInfo::query(&firmware, &*platform))?;
-    may_stop!();
 
+    let firmware = stages.go_on(firmware)?;
     stages.run(Stage::RunFirmware, || {
         firmware.lend_pages(Stage::RunFirmware, MAP_FA, UNMAP_FA, pages)?;
         firmware.run(Command::new(RUN_FW, 0))?;
         // Until firmware runs, the buffer may hold anything.
-        firmware.health.watch(error_buffer);
+        firmware.catas.watch(error_buffer);
         set_page_size(&firmware)
     })?;
-    may_stop!();
 
+    let firmware = stages.go_on(firmware)?;
     let (mut caps, layout, cqe_size) = stages.run(Stage::QueryCapabilities, || {
         let mut caps = Capabilities::query(&firmware)?;
         if device_id(&firmware)? >= FIRST_OLD_DEVICE_ID {
             caps.features |= Features::PORT_SENSING;
         }
         let (layout, cqe_size) = (Layout::plan(&options.profile, &caps)?, choose_cqe_size(options, &caps)?);
-        lock(&firmware.roster).tables = layout.describe();
+        lock(&firmware.inventory).tables = layout.describe();
         Ok((caps, layout, cqe_size))
     })?;
-    may_stop!();
 
+    let firmware = stages.go_on(firmware)?;
     let icm = stages.run(Stage::MapIcm, || Icm::map(&firmware, layout, &caps.reserved))?;
-    may_stop!();
 
+    let firmware = stages.go_on(firmware)?;
     let uars = stages.run(Stage::InitHca, || {
         firmware.send(Command::new(INIT_HCA, 0), &InitHca::new(&icm.layout, &caps, cqe_size))?;
         firmware.on_shutdown(Stage::InitHca, Command::new(CLOSE_HCA, 0));
@@ -79,31 +96,53 @@ pub(super) fn run(mut platform: Box<dyn Platform>, options: &OpenOptions, last: 
         if caps.mad_demux {
             confirm_mad_demux(&firmware)?;
         }
-        Uars::new(&*platform, &caps, options.blueflame)
+        UarAllocator::new(Bar2::map(&*platform, &caps, options.blueflame)?, &caps)
     })?;
-    may_stop!();
 
+    let firmware = stages.go_on(firmware)?;
     let interrupts =
         Interrupts { enabled: options.interrupts, completion_vectors: options.completion_vectors };
-    let events =
-        stages.run(Stage::EventQueues, || Events::start(&firmware, &icm, &caps, &uars.bar, interrupts))?;
-    may_stop!();
+    let events = stages
+        .run(Stage::EventQueues, || Events::start(&firmware, &icm, &caps, &uars.bar.uars, interrupts))?;
 
+    let firmware = stages.go_on(firmware)?;
     let hca = Arc::new(Hca::new(firmware, icm, caps, uars, events, cqe_size as usize));
-    requests::serve(&hca);
-    let (agent, identity) =
-        stages.run(Stage::Ports, || Ok((ports::start(&hca, options)?, identify(&hca.firmware, version)?)))?;
-    Ok(Reached::End(Device { agent, hca, identity, stages: stages.times }))
+    op_req::serve(&hca);
+    let ((context, events, agent), identity) = stages.run(Stage::Ports, || {
+        Ok((
+            ports::start(&hca, options)?,
+            Identity::query(&hca.firmware, version, device_id(&hca.firmware)?)?,
+        ))
+    })?;
+    let (name, is_model) = locator.map_or(("a platform".into(), false), |at| (at.to_string(), at.is_model()));
+    Ok(Device {
+        side: Side::Owner { agent, hca, name, is_model },
+        context,
+        events,
+        identity,
+        stages: stages.times,
+    })
 }
 
 struct Stages<'a> {
     platform: &'a dyn Platform,
     options: &'a OpenOptions,
+    last: Option<Stage>,
     last_end: Duration,
     times: Vec<(Stage, Duration)>,
 }
 
 impl Stages<'_> {
+    /// Gives the firmware back, unless the stage that has just run is the one to stop after.
+    fn go_on(&mut self, firmware: Firmware) -> Result<Firmware, Halt> {
+        match self.times.last() {
+            Some(&(stage, _)) if Some(stage) == self.last => {
+                Err(Halt::Stopped(Box::new(firmware), std::mem::take(&mut self.times)))
+            }
+            _ => Ok(firmware),
+        }
+    }
+
     fn run<T>(&mut self, stage: Stage, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let outcome = work().inspect_err(|_| self.options.inspector.iter().for_each(Inspector::note_failure));
         let outcome = outcome.map_err(failed(stage))?;
@@ -136,7 +175,7 @@ fn confirm_mad_demux(firmware: &Firmware) -> Result<()> {
     const SUBNET_CLASS: u32 = 1;
     const QUERY_RESTRICTIONS: u8 = 2;
     let command = Command::new(MAD_DEMUX, SUBNET_CLASS);
-    firmware.send(command, &firmware.query::<[u8; 256]>(command.variant(QUERY_RESTRICTIONS))?)
+    firmware.send(command, &firmware.query::<[u8; 256]>(command.op_modifier(QUERY_RESTRICTIONS))?)
 }
 
 fn device_id(firmware: &Firmware) -> Result<u16> {
@@ -152,17 +191,4 @@ fn choose_cqe_size(options: &OpenOptions, caps: &Capabilities) -> Result<CqeSize
         (None, true) => Ok(CqeSize::Bytes64),
         (None, false) => Ok(CqeSize::Bytes32),
     }
-}
-
-fn identify(firmware: &Firmware, version: FirmwareVersion) -> Result<Identity> {
-    let node = NodeInfo::query(firmware)?;
-    Ok(Identity {
-        vendor_oui: node.vendor.get() & MASK_24,
-        device_id: device_id(firmware)?,
-        hardware_version: node.revision.get(),
-        firmware: version,
-        board_id: query_board_id(firmware)?,
-        node_guid: node.node_guid.get(),
-        system_image_guid: node.system_image_guid.get(),
-    })
 }

@@ -1,18 +1,22 @@
 //! A card that is held at a stage of bring-up, and takes commands by hand.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Device;
+use super::bring_up::Halt;
 use crate::cmd::opcode::{CLOSE_HCA, HW2SW_EQ, Opcode};
-use crate::cmd::{Command, Firmware};
+use crate::cmd::{Command, Commands};
 use crate::dma::PAGE;
 use crate::error::{Result, check_range};
+use crate::fw::Firmware;
+use crate::owner::Hca;
 use crate::stage::Stage;
 
 /// How far bring-up went.
-pub(super) enum Reached {
-    Stage(Firmware, Vec<(Stage, Duration)>),
-    End(Device),
+enum Reached {
+    Stage(Box<Firmware>, Vec<(Stage, Duration)>),
+    End(Box<Device>, Arc<Hca>),
 }
 
 /// One firmware command.
@@ -60,13 +64,24 @@ pub struct Reply {
 ///
 /// It makes no queues, so a wrong command cannot reach the program's memory. It can do all else that firmware
 /// can, such as writing flash.
-pub struct Console(pub(super) Reached);
+pub struct Console(Reached);
 
 impl Console {
+    pub(super) fn new(outcome: Result<Device, Halt>) -> Result<Self> {
+        match outcome {
+            Ok(device) => {
+                let hca = device.hca().cloned().ok_or(crate::error::Error::OwnerGone)?;
+                Ok(Self(Reached::End(Box::new(device), hca)))
+            }
+            Err(Halt::Stopped(firmware, stages)) => Ok(Self(Reached::Stage(firmware, stages))),
+            Err(Halt::Failed(error)) => Err(error),
+        }
+    }
+
     fn firmware(&self) -> &Firmware {
         match &self.0 {
             Reached::Stage(firmware, _) => firmware,
-            Reached::End(device) => &device.hca.firmware,
+            Reached::End(_, hca) => &hca.firmware,
         }
     }
 
@@ -74,7 +89,7 @@ impl Console {
     pub fn stages(&self) -> &[(Stage, Duration)] {
         match &self.0 {
             Reached::Stage(_, stages) => stages,
-            Reached::End(device) => device.stages(),
+            Reached::End(device, _) => device.stages(),
         }
     }
 
@@ -85,15 +100,15 @@ impl Console {
     /// [`Command`](crate::Error::Command) if the firmware refuses, or [`Timeout`](crate::Error::Timeout).
     pub fn call(&self, call: &Call) -> Result<Reply> {
         let opcode = Opcode::by_code(check_range("an opcode", call.opcode, 0..=0xfff)?);
-        let variant = check_range("an op modifier", call.op_modifier, 0..=0xf)?;
+        let op_modifier = check_range("an op modifier", call.op_modifier, 0..=0xf)?;
         check_range("a mailbox's size in bytes", call.input.len().max(call.output_bytes), 0..=PAGE)?;
         // The commands that would undo bring-up may no longer fit the card's state.
         self.firmware().end_by_reset();
-        if let (Reached::End(device), CLOSE_HCA | HW2SW_EQ) = (&self.0, opcode) {
-            // Its thread would ring the doorbell of a queue that the card no longer has.
-            device.hca.events.dismiss();
+        if let (Reached::End(_, hca), CLOSE_HCA | HW2SW_EQ) = (&self.0, opcode) {
+            // The interrupt handler would ring the doorbell of a queue that the card no longer has.
+            hca.events.forget_queues();
         }
-        let command = Command::new(opcode, call.in_modifier).variant(variant).param(call.in_param);
+        let command = Command::new(opcode, call.in_modifier).op_modifier(op_modifier).in_param(call.in_param);
         let mut output = vec![0; call.output_bytes];
         let out_param = self.firmware().execute(command, &call.input, &mut output)?;
         Ok(Reply { out_param: if output.is_empty() { out_param } else { 0 }, output })
@@ -123,7 +138,10 @@ impl Console {
     pub fn close(self) -> Result<()> {
         match self.0 {
             Reached::Stage(mut firmware, _) => firmware.shut_down(),
-            Reached::End(device) => device.close(),
+            Reached::End(device, hca) => {
+                drop(hca);
+                device.close()
+            }
         }
     }
 }

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::console::Reached;
-use super::{Console, Device, Reset, bring_up};
-use crate::cmd::Inspector;
-use crate::error::{Error, Result};
+use super::{Console, Device, Locator, Reset, bring_up};
+use crate::error::Result;
 use crate::icm::Profile;
-use crate::platform::Locator;
-use crate::port::LinkLayer;
+use crate::link::LinkLayer;
+use crate::platform::Platform;
+use crate::snapshot::Inspector;
 use crate::stage::Stage;
 use crate::trace::{Event, Tracer};
 
@@ -22,7 +21,7 @@ pub enum CqeSize {
     Bytes64 = 64,
 }
 
-/// How to open a device.
+/// How to open a device. For a [shared](crate::share) card its owner has chosen, and only `blueflame` counts.
 #[derive(Clone, Debug)]
 pub struct OpenOptions {
     pub(super) profile: Profile,
@@ -79,7 +78,7 @@ impl OpenOptions {
         /// as many QPs as the card has registers (7168). The default is no: it needs root, and a kernel that
         /// lets sysfs map a BAR of a function on vfio-pci.
         blueflame: bool,
-        /// Sets whether to take QP0 and QP1 from the firmware, which [`Device::management_class`] needs. A thread
+        /// Sets whether to take QP0 and QP1 from the firmware, which [`Device::management_class`] needs. The driver
         /// then answers subnet managers and performance queries. The default is no.
         management: bool,
         /// Sets the MTU of Ethernet ports, as `ip link` counts it. The default is 1500, which carries RoCE
@@ -111,16 +110,27 @@ impl OpenOptions {
         Self { tracer: Tracer::new(observer), ..self }
     }
 
-    /// Takes the card, resets it and boots it. Its ports have no link yet: see [`Port`](crate::Port).
+    /// Takes the card, resets it and boots it. Its ports have no link yet: see [`Port`](crate::Port). For a
+    /// shared card, it attaches to the owner.
     ///
     /// # Errors
     /// [`Host`](crate::Error::Host) if the card cannot be taken, and [`BringUp`](crate::Error::BringUp) if a
     /// stage fails. Either way the card is left stopped, and no memory stays pinned.
     pub fn open(&self, locator: &Locator) -> Result<Device> {
-        match bring_up::run(locator.open()?, self, Stage::Ports)? {
-            Reached::End(device) => Ok(device),
-            Reached::Stage(..) => Err(Error::Invalid("bring-up ended early".into())),
+        match locator.shared_socket() {
+            Some(socket) => Device::attach(socket, self.blueflame),
+            None => {
+                bring_up::run(locator.open()?, self, None, Some(locator)).map_err(bring_up::Halt::into_error)
+            }
         }
+    }
+
+    /// Like [`OpenOptions::open`], for a card that the caller's own [`Platform`] reaches.
+    ///
+    /// # Errors
+    /// As there.
+    pub fn open_on(&self, platform: Box<dyn Platform>) -> Result<Device> {
+        bring_up::run(platform, self, None, None).map_err(bring_up::Halt::into_error)
     }
 
     /// Like [`OpenOptions::open`], but stops after the stage `last`, and gives the card for commands by hand.
@@ -128,6 +138,6 @@ impl OpenOptions {
     /// # Errors
     /// As there.
     pub fn boot(&self, locator: &Locator, last: Stage) -> Result<Console> {
-        bring_up::run(locator.open()?, self, last).map(Console)
+        Console::new(bring_up::run(locator.open()?, self, Some(last), Some(locator)))
     }
 }

@@ -5,17 +5,18 @@ use std::sync::Arc;
 
 use super::OpenOptions;
 use crate::agent::{self, Agent};
-use crate::cmd::{Features, Subject};
+use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::hca::Hca;
-use crate::port::{LinkLayer, Port};
+use crate::event::{EventStream, Listeners};
+use crate::fw::Features;
+use crate::link::LinkLayer;
+use crate::owner::{Hca, Session};
+use crate::snapshot::Subject;
 
-fn choose(hca: &Arc<Hca>, wishes: &BTreeMap<u8, LinkLayer>) -> Result<Vec<(Port, LinkLayer)>> {
+fn choose(hca: &Hca, wishes: &BTreeMap<u8, LinkLayer>) -> Result<Vec<(u8, LinkLayer)>> {
     let start = hca.firmware.platform.now();
-    let one = |number| {
-        let port = Port::new(hca, number)?;
-        port.choose_link_layer(wishes.get(&number).copied(), start).map(|layer| (port, layer))
-    };
+    let one =
+        |port| hca.choose_link_layer(port, wishes.get(&port).copied(), start).map(|layer| (port, layer));
     let ports = (1..=hca.caps.ports).map(one).collect::<Result<Vec<_>>>()?;
     if ports.iter().any(|(_, layer)| *layer != ports[0].1)
         && !hca.caps.features.contains(Features::MIXED_PORTS)
@@ -25,17 +26,35 @@ fn choose(hca: &Arc<Hca>, wishes: &BTreeMap<u8, LinkLayer>) -> Result<Vec<(Port,
     Ok(ports)
 }
 
-pub(super) fn start(hca: &Arc<Hca>, options: &OpenOptions) -> Result<Option<Arc<Agent>>> {
+/// With the owner's own context, its events and its agent, which must all be there before a link trains.
+pub(super) fn start(
+    hca: &Arc<Hca>,
+    options: &OpenOptions,
+) -> Result<(Arc<Context>, EventStream, Option<Arc<Agent>>)> {
+    let (firmware, listeners) = (&hca.firmware, Listeners::new(hca.icm.layout.async_eq_entries));
+    let events = listeners.stream(firmware.platform.event_counter()?);
+    let session = Session::of_owner(hca, listeners.clone());
     if options.management {
         agent::take_special_qps(hca)?;
     }
     let (mut usable, mut infiniband) = (Vec::new(), Vec::new());
     for (port, layer) in choose(hca, &options.link_layers)? {
-        infiniband.extend((layer == LinkLayer::InfiniBand).then_some(port.number()));
-        usable.extend(port.configure(layer, options.ethernet_mtu)?.then_some(port));
+        infiniband.extend((layer == LinkLayer::InfiniBand).then_some(port));
+        usable.extend(hca.configure_port(port, layer, options.ethernet_mtu)?.then_some(port));
     }
-    let agent = options.management.then(|| Agent::start(hca, &infiniband).map(Arc::new)).transpose()?;
-    usable.iter().try_for_each(Port::start)?;
+    let context = Arc::new(Context {
+        owner: Box::new(session),
+        is_client: false,
+        card: hca.info(),
+        dma: firmware.dma.clone(),
+        bar2: hca.uars.bar.clone(),
+        listeners,
+        failure: firmware.catas.failure.clone(),
+        platform: firmware.platform.clone(),
+    });
+    let agent =
+        options.management.then(|| Agent::start(hca, &context, &infiniband).map(Arc::new)).transpose()?;
+    usable.into_iter().try_for_each(|port| hca.start_port(port))?;
 
     let mut subjects = vec![(Subject::TransportCounters, 0)];
     for number in 1..=hca.caps.ports {
@@ -46,5 +65,5 @@ pub(super) fn start(hca: &Arc<Hca>, options: &OpenOptions) -> Result<Option<Arc<
         infiniband.iter().flat_map(|&number| [(Subject::PortInfo, number), (Subject::PortCounters, number)]),
     );
     subjects.into_iter().for_each(|(subject, number)| hca.firmware.enlist(subject, number.into(), 0..0));
-    Ok(agent)
+    Ok((context, events, agent))
 }

@@ -9,8 +9,8 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::{Buddy, CACHE_LINE, PAGE};
-use crate::error::{Error, Result};
+use super::{Buddy, CACHE_LINE, Iovas, PAGE};
+use crate::error::Result;
 use crate::platform::{HUGE_PAGE, HostMemory, Platform};
 use crate::sync::lock;
 
@@ -18,24 +18,14 @@ const ARENA_ORDER: u32 = HUGE_PAGE.ilog2();
 const LARGEST_BLOCK: usize = HUGE_PAGE / 4;
 /// Mappings are multiples of this, the largest page that a host may use.
 const MAPPING_UNIT: usize = 64 << 10;
-/// Bus addresses are kept below 2^57, the most that an IOMMU translates.
-const IOVA_ORDER: u32 = 57;
-/// Below this lie a PC's PCI hole, and on other hosts windows whose bus addresses sysfs does not show.
-const FOUR_GIB: u64 = 1 << 32;
 
-/// The lowest address above 4 GiB, if the IOMMU has any. Hosts have their memory there, and their bridges' 64-bit
-/// windows after it. So this also keeps clear of windows that the platform could not learn of.
-fn choose_iova(iovas: &mut Buddy, order: u32) -> Option<u64> {
-    iovas.allocate_lowest(order, FOUR_GIB).or_else(|| iovas.allocate_lowest(order, 0))
-}
-
-/// The bus address space of one card.
+/// One process's mappings.
 struct Space {
     platform: Arc<dyn Platform>,
-    iovas: Mutex<Buddy>,
-    /// The length of each mapping, by its bus address.
-    mapped: Mutex<BTreeMap<u64, u64>>,
-    /// Their sum.
+    iovas: Arc<dyn Iovas>,
+    /// By bus address.
+    mapped: Mutex<BTreeMap<u64, Arc<HostMemory>>>,
+    /// The sum of their lengths.
     pinned: AtomicU64,
 }
 
@@ -54,12 +44,9 @@ impl Mapping {
 
     fn new(space: &Arc<Space>, memory: HostMemory) -> Result<Arc<Self>> {
         let (len, memory) = (memory.len(), Arc::new(memory));
-        let order = Buddy::order(len as u64);
-        let exhausted =
-            Error::Exhausted { what: "bus addresses", fix: "drop large regions, or use smaller ones" };
-        let iova = choose_iova(&mut lock(&space.iovas), order).ok_or(exhausted)?;
-        space.platform.map_dma(iova, &memory).inspect_err(|_| lock(&space.iovas).free(iova, order))?;
-        lock(&space.mapped).insert(iova, len as u64);
+        let iova = space.iovas.allocate(len as u64)?;
+        space.platform.map_dma(iova, &memory).inspect_err(|_| space.iovas.free(iova, len as u64))?;
+        lock(&space.mapped).insert(iova, memory.clone());
         space.pinned.fetch_add(len as u64, Relaxed);
         Ok(Arc::new(Self { space: space.clone(), memory, iova, is_mapped: true.into() }))
     }
@@ -83,7 +70,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         if self.unmap() {
-            lock(&self.space.iovas).free(self.iova, Buddy::order(self.memory.len() as u64));
+            self.space.iovas.free(self.iova, self.memory.len() as u64);
         }
     }
 }
@@ -94,7 +81,7 @@ struct Arenas {
     by_iova: BTreeMap<u64, Arc<Mapping>>,
 }
 
-/// One card's allocator.
+/// One process's allocator for one card.
 pub(crate) struct Dma {
     space: Arc<Space>,
     arenas: Mutex<Arenas>,
@@ -102,36 +89,25 @@ pub(crate) struct Dma {
 }
 
 impl Dma {
-    pub(crate) fn new(platform: Arc<dyn Platform>) -> Result<Arc<Self>> {
-        let mut iovas = Buddy::new(IOVA_ORDER);
-        for range in platform.iova_ranges()? {
-            // Nothing lies near zero, so an address that was never filled in faults.
-            let start = (*range.start()).max(HUGE_PAGE as u64);
-            iovas.add(start..range.end().saturating_add(1).min(1 << IOVA_ORDER));
-        }
-        Ok(Arc::new(Self {
-            space: Arc::new(Space {
-                platform,
-                iovas: Mutex::new(iovas),
-                mapped: Mutex::default(),
-                pinned: 0.into(),
-            }),
+    pub(crate) fn new(platform: Arc<dyn Platform>, iovas: Arc<dyn Iovas>) -> Arc<Self> {
+        Arc::new(Self {
+            space: Arc::new(Space { platform, iovas, mapped: Mutex::default(), pinned: 0.into() }),
             arenas: Mutex::new(Arenas { blocks: Buddy::new(ARENA_ORDER), by_iova: BTreeMap::new() }),
             in_use: AtomicU64::new(0),
-        }))
+        })
     }
 
     /// Zeroed memory. Its bus address is a multiple of `len` rounded up to a power of two.
     pub(crate) fn allocate(self: &Arc<Self>, len: usize) -> Result<Arc<DmaBuf>> {
-        self.space.platform.admit_buffer(len)?;
-        let (mapping, offset) = if len <= LARGEST_BLOCK {
+        let is_carved = len <= self.space.platform.packing_limit().min(LARGEST_BLOCK);
+        let (mapping, offset) = if is_carved {
             self.carve(block_order(len))?
         } else {
             let unit = if len < HUGE_PAGE { MAPPING_UNIT } else { HUGE_PAGE };
             (Mapping::allocate(&self.space, len.checked_next_multiple_of(unit).unwrap_or(usize::MAX))?, 0)
         };
         self.in_use.fetch_add(len as u64, Relaxed);
-        let buffer = DmaBuf { dma: self.clone(), mapping, offset, len, is_carved: len <= LARGEST_BLOCK };
+        let buffer = DmaBuf { dma: self.clone(), mapping, offset, len, is_carved };
         if buffer.is_carved {
             buffer.fill(0);
         }
@@ -173,7 +149,19 @@ impl Dma {
     }
 
     pub(crate) fn mappings(&self) -> Vec<Range<u64>> {
-        lock(&self.space.mapped).iter().map(|(&iova, len)| iova..iova + len).collect()
+        lock(&self.space.mapped).iter().map(|(&iova, memory)| iova..iova + memory.len() as u64).collect()
+    }
+
+    /// A copy of a ring that other threads may be writing, if it is in this process.
+    pub(crate) fn peek(&self, ring: &Range<u64>) -> Option<Vec<u8>> {
+        let (start, memory) = lock(&self.space.mapped)
+            .range(..=ring.start)
+            .next_back()
+            .map(|(&at, memory)| (at, memory.clone()))?;
+        let mut bytes = vec![0; (ring.end - ring.start) as usize];
+        let is_here = ring.end - start <= memory.len() as u64;
+        (is_here && self.space.platform.peek(&memory, (ring.start - start) as usize, &mut bytes).is_ok())
+            .then_some(bytes)
     }
 
     pub(crate) fn bytes_in_use(&self) -> u64 {
@@ -232,13 +220,6 @@ impl DmaBuf {
     pub(crate) fn write(&self, offset: usize, from: &[u8]) {
         self.mapping.memory.write(self.locate(offset, from.len()), from);
     }
-
-    pub(crate) fn fill(&self, byte: u8) {
-        let page = [byte; PAGE];
-        for offset in (0..self.len).step_by(PAGE) {
-            self.write(offset, &page[..PAGE.min(self.len - offset)]);
-        }
-    }
 }
 
 impl Drop for DmaBuf {
@@ -252,20 +233,5 @@ impl Drop for DmaBuf {
                 arenas.by_iova.remove(&surplus);
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn bus_addresses_rise_from_4_gib_and_lie_below_only_when_they_must() {
-        const GIB: u64 = 1 << 30;
-        let mut iovas = Buddy::new(IOVA_ORDER);
-        // The last is a gap between two bridges' windows, which would be the best fit.
-        [GIB..3 * GIB, 4 * GIB..6 * GIB, 65 * GIB..66 * GIB].into_iter().for_each(|range| iovas.add(range));
-        let dealt: Vec<_> = std::iter::from_fn(|| choose_iova(&mut iovas, GIB.ilog2())).collect();
-        assert_eq!(dealt, [4, 5, 65, 1, 2].map(|gib| gib * GIB));
     }
 }

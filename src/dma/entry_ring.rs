@@ -3,7 +3,7 @@
 
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use zerocopy::{FromBytes, Immutable, Unaligned};
 
@@ -11,11 +11,12 @@ use super::{DmaBuf, barrier};
 
 /// The part of an entry that has meaning. In a 64-byte entry it is the second half.
 pub(crate) const ENTRY_BYTES: usize = 32;
-/// In an entry's last byte. It is clear on the card's first lap, and flips on each one after.
-const OWNER_BIT: u8 = 0x80;
+/// In an entry's last byte, and so in its last dword read as little-endian. It is clear on the card's first lap, and flips
+/// on each one after.
+const OWNER_BIT: u32 = 1 << 31;
 /// What firmware itself fills a new ring with. A zeroed ring would look full of valid entries.
-const FILLER: u8 = 0xcc;
-const LAST: usize = ENTRY_BYTES - 1;
+pub(crate) const FILLER: u8 = 0xcc;
+const LAST: usize = ENTRY_BYTES - 4;
 
 /// Indices run freely: their low bits choose the entry, and the next bit is the lap.
 #[derive(Clone)]
@@ -53,7 +54,7 @@ impl EntryRing {
             buffer,
         };
         for index in (0..entries).map(|n| start.wrapping_add(n)).filter(|index| index & entries != 0) {
-            ring.last_byte(index).store(FILLER & !OWNER_BIT, Relaxed);
+            ring.last_dword(index).store(u32::from_le_bytes([FILLER; 4]) & !OWNER_BIT, Relaxed);
         }
         ring
     }
@@ -74,8 +75,8 @@ impl EntryRing {
     }
 
     #[inline(always)]
-    fn last_byte(&self, index: u32) -> &AtomicU8 {
-        // SAFETY: the byte is in the buffer, and software writes it only through this atomic.
+    fn last_dword(&self, index: u32) -> &AtomicU32 {
+        // SAFETY: the dword is in the buffer and aligned, and software writes it only through this atomic.
         unsafe { self.entry(index).add(LAST).cast().as_ref() }
     }
 
@@ -84,17 +85,17 @@ impl EntryRing {
         self.get::<()>(index).is_some()
     }
 
-    /// Borrows an entry where the card wrote it, with its last byte. For the ring's one
+    /// Borrows an entry where the card wrote it, with its last dword as little-endian. For the ring's one
     /// consumer, and the borrow must end before the card is told that the entry is free.
     #[inline(always)]
-    pub(crate) fn get<T: FromBytes + Immutable + Unaligned>(&self, index: u32) -> Option<(&T, u8)> {
+    pub(crate) fn get<T: FromBytes + Immutable + Unaligned>(&self, index: u32) -> Option<(&T, u32)> {
         const { assert!(size_of::<T>() <= LAST) };
-        let (entry, last) = (self.entry(index), self.last_byte(index).load(Relaxed));
-        let is_written = (u32::from(last) << 24 ^ index.wrapping_mul(self.lap_factor)).cast_signed() >= 0;
+        let (entry, last) = (self.entry(index), self.last_dword(index).load(Relaxed));
+        let is_written = (last ^ index.wrapping_mul(self.lap_factor)).cast_signed() >= 0;
         // The rest of the entry, read earlier than this, could be the previous lap's.
         barrier::after_reads();
         // SAFETY: any bytes are a valid `T` at any address. The card does not write an entry that it has
-        // handed over, since overrun is never ignored, and `T` stops short of the byte that threads share.
+        // handed over, since overrun is never ignored, and `T` stops short of the dword that threads share.
         is_written.then(|| (unsafe { entry.cast().as_ref() }, last))
     }
 
@@ -114,6 +115,6 @@ impl EntryRing {
         let owner = if to & self.entries == 0 { 0 } else { OWNER_BIT };
         // SAFETY: both are in their buffers, and `&mut self` shows that the consumer has not borrowed the destination.
         unsafe { old.entry(from).copy_to(self.entry(to), LAST) };
-        self.last_byte(to).store(old.last_byte(from).load(Relaxed) & !OWNER_BIT | owner, Relaxed);
+        self.last_dword(to).store(old.last_dword(from).load(Relaxed) & !OWNER_BIT | owner, Relaxed);
     }
 }

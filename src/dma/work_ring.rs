@@ -37,20 +37,20 @@ impl<const MIN: usize> WorkRing<MIN> {
     }
 
     #[inline(always)]
-    pub(crate) fn slots(&mut self) -> Slots<'_, MIN> {
-        Slots { first: self.first, mask: self.mask, stride: self.stride, _ring: PhantomData }
+    pub(crate) fn wqes(&mut self) -> Wqes<'_, MIN> {
+        Wqes { first: self.first, mask: self.mask, stride: self.stride, _ring: PhantomData }
     }
 }
 
 /// A copy of a ring's shape, which stays in registers across the barriers that would have it loaded again.
-pub(crate) struct Slots<'a, const MIN: usize> {
+pub(crate) struct Wqes<'a, const MIN: usize> {
     first: NonNull<u8>,
     mask: u32,
     stride: u32,
     _ring: PhantomData<&'a mut ()>,
 }
 
-impl<const MIN: usize> Slots<'_, MIN> {
+impl<const MIN: usize> Wqes<'_, MIN> {
     #[inline(always)]
     pub(crate) fn count(&self) -> u32 {
         self.mask + 1
@@ -61,23 +61,29 @@ impl<const MIN: usize> Slots<'_, MIN> {
         self.stride as usize
     }
 
+    /// For a ring whose stride is known to be `MIN`, which spares a multiplication.
+    #[inline(always)]
+    pub(crate) fn of_least_stride(self) -> Self {
+        Self { stride: MIN as u32, ..self }
+    }
+
     /// The slot that the low bits of `index` choose.
     #[inline(always)]
-    pub(crate) fn get(&mut self, index: u32) -> Slot<'_, MIN> {
+    pub(crate) fn get(&mut self, index: u32) -> Wqe<'_, MIN> {
         // SAFETY: the masked index is that of a slot, and `WorkRing::new` checked that all are in the buffer.
         let start = unsafe { self.first.add((index & self.mask) as usize * self.stride()) };
-        Slot { start, len: self.stride(), _ring: PhantomData }
+        Wqe { start, len: self.stride(), _ring: PhantomData }
     }
 }
 
 /// One work request's bytes. An access outside them is a bug in the driver, and panics.
-pub(crate) struct Slot<'a, const MIN: usize> {
+pub(crate) struct Wqe<'a, const MIN: usize> {
     start: NonNull<u8>,
     len: usize,
     _ring: PhantomData<&'a mut ()>,
 }
 
-impl<const MIN: usize> Slot<'_, MIN> {
+impl<const MIN: usize> Wqe<'_, MIN> {
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.len

@@ -1,14 +1,12 @@
-//! Event queues (EQs): how the card reports what has happened, and how it interrupts.
+//! Event queues (EQs): how the card reports what has happened, and how it interrupts. Only its owner has them.
+//!
+//! Linux: `eq.c`. Notes: `docs/hw-notes.md#completions-and-events`.
 
-mod backlog;
 mod dispatch;
-mod event;
+mod eqe;
 mod queue;
 mod service;
-mod signal;
 mod watchdog;
 
-pub use backlog::EventStream;
-pub use event::{Event, QpFault};
+pub(crate) use dispatch::{Holder, OWNER_SESSION};
 pub(crate) use service::{Events, Interrupts};
-pub(crate) use signal::Signal;

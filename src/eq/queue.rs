@@ -3,27 +3,29 @@
 use zerocopy::FromZeros;
 use zerocopy::big_endian::U32;
 
-use super::event::{Eqe, Report};
+use super::eqe::{Eqe, Report};
 use crate::cmd::opcode::{HW2SW_EQ, SW2HW_EQ};
-use crate::cmd::{Capabilities, Command, Features, Firmware, Subject};
+use crate::cmd::{Command, Commands};
 use crate::dma::{ENTRY_BYTES, EntryRing, PAGE, barrier};
 use crate::error::Result;
+use crate::fw::{Capabilities, Features, Firmware};
 use crate::icm::{Icm, Translation};
 use crate::ids::MASK_24;
 use crate::platform::{Bar, Doorbell};
+use crate::snapshot::Subject;
 use crate::stage::Stage;
 
 layout! {
     struct EqContext[0x40] {
-        0x00 => flags: U32,
+        0x00 => U32 { state[11:8] },
         0x0c => log_entries: u8,
         0x17 => vector: u8,
         0x18 => translation: Translation,
     }
 }
 
-const STATE_ARMED: u32 = 9 << 8;
-const STATE_FIRED: u32 = 10 << 8;
+const STATE_ARMED: u32 = 9;
+const STATE_FIRED: u32 = 10;
 const REARM: u32 = 1 << 31;
 /// The card learns of free entries only from the doorbell, so a ring has this many more than it needs,
 /// and the doorbell rings at least this often.
@@ -63,15 +65,14 @@ impl Builder<'_> {
         let ring =
             EntryRing::new(firmware.dma.allocate_pages(entries as usize * stride)?, entries, stride, 0);
         let doorbell = uars.doorbell(doorbell_offset(eqn))?;
-        let mtt = icm.translate(firmware, ring.buffer(), PAGE)?;
+        let mtt = icm.translate_own(firmware, ring.buffer())?;
         let context = EqContext {
-            flags: state.into(),
             log_entries: entries.ilog2() as u8,
             vector,
-            translation: mtt.translation(),
-            ..EqContext::new_zeroed()
+            translation: mtt.place().translation(),
+            ..EqContext::new_zeroed().with_state(state)
         };
-        let place = mtt.place();
+        let place = mtt.memory();
         firmware.keep(mtt);
         firmware.send(Command::new(SW2HW_EQ, eqn), &context)?;
         firmware.on_shutdown(Stage::EventQueues, Command::take_back(HW2SW_EQ, eqn));
@@ -125,18 +126,34 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::dma::Dma;
-    use crate::eq::Event;
-    use crate::eq::backlog::Readers;
-    use crate::eq::dispatch::Recipients;
-    use crate::platform::{HostMemory, Locator};
+    use crate::dma::{Dma, IovaSpace};
+    use crate::eq::dispatch::Dispatch;
+    use crate::event::{Event, Listeners};
+    use crate::platform::linux::EventFd;
+    use crate::platform::model::{Card, Model};
+    use crate::platform::{Platform, RemoteBar};
 
     const ENTRIES: u32 = 256;
 
+    /// Keeps what is written.
+    #[derive(Default)]
+    struct Page(std::sync::Mutex<std::collections::BTreeMap<u64, Vec<u8>>>);
+
+    impl RemoteBar for Page {
+        fn read(&self, offset: u64, into: &mut [u8]) {
+            into.copy_from_slice(self.0.lock().unwrap().get(&offset).map_or(&[0; 4], Vec::as_slice));
+        }
+
+        fn write(&self, offset: u64, from: &[u8]) {
+            self.0.lock().unwrap().insert(offset, from.into());
+        }
+    }
+
     /// Two empty queues, and the page that has their doorbells.
     fn queues() -> ([EventQueue; 2], Bar) {
-        let dma = Dma::new("model".parse::<Locator>().unwrap().open().unwrap().into()).unwrap();
-        let page = Bar::in_memory(Arc::new(HostMemory::private(PAGE).unwrap()));
+        let platform: Arc<dyn Platform> = Arc::new(Model::open(&Card::new(&Default::default())).unwrap());
+        let dma = Dma::new(platform.clone(), Arc::new(IovaSpace::new(&*platform).unwrap()));
+        let page = Bar::remote(Page::default(), PAGE as u64);
         let queues = [0, 1].map(|eqn| {
             let memory = dma.allocate(ENTRIES as usize * ENTRY_BYTES).unwrap();
             let doorbell = page.doorbell(doorbell_offset(eqn)).unwrap();
@@ -148,7 +165,7 @@ mod tests {
     #[test]
     fn an_interrupt_arms_its_queue_even_if_that_is_empty() {
         let (mut queues, page) = queues();
-        assert!(!Recipients::new(Readers::new(0)).drain(&mut queues, 0b10));
+        assert!(!Dispatch::default().drain(&mut queues, 0b10));
         assert_eq!([0, 1].map(|eqn| page.read32(doorbell_offset(eqn))), [0, REARM]);
     }
 
@@ -156,13 +173,14 @@ mod tests {
     fn a_queue_that_was_full_reports_a_loss_after_its_entries() {
         const UNKNOWN: u8 = 0x30;
         for (written, lost) in [(ENTRIES - 1, None), (ENTRIES, Some(Event::Lost(1)))] {
-            let ((mut queues, _), readers) = (queues(), Readers::new(0));
-            let stream = readers.stream().unwrap();
+            let ((mut queues, _), listeners) = (queues(), Listeners::new(0));
+            let stream = listeners.stream(Arc::new(EventFd::new().unwrap()));
             let mut entry = [0; ENTRY_BYTES];
             entry[1] = UNKNOWN;
             queues[0].ring.buffer().write(0, &entry.repeat(written as usize));
-            let mut recipients = Recipients::new(readers);
-            assert_eq!([(); 2].map(|()| recipients.drain(&mut queues, 0)), [true, false]);
+            let mut dispatch = Dispatch::default();
+            dispatch.add_session(0, listeners);
+            assert_eq!([(); 2].map(|()| dispatch.drain(&mut queues, 0)), [true, false]);
             let expected = (0..written).map(|_| Event::Other(UNKNOWN, 0)).chain(lost);
             assert!(std::iter::from_fn(|| stream.next_event()).eq(expected));
         }

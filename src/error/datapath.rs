@@ -105,6 +105,7 @@ macro_rules! syndromes {
         /// Why a request failed.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
+        #[doc(alias = "ibv_wc_status")]
         pub enum Syndrome {
             $(#[doc = concat!("\"", $words, "\"")] $name,)+
             /// A code that Linux has no name for.

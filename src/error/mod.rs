@@ -1,12 +1,14 @@
 //! What can go wrong. Each message says what failed, why, and what to do next.
 
 mod datapath;
+mod kind;
 
 use std::io;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub use datapath::{BadCompletion, BoundsError, PostError, Syndrome, WorkError};
+pub use kind::ErrorKind;
 
 use crate::stage::Stage;
 
@@ -189,6 +191,14 @@ pub enum Error {
         problem: String,
     },
 
+    /// No such object exists, or it is not this process's to open.
+    #[error("{0}")]
+    NotFound(String),
+
+    /// This process is a client, and the card's owner has ended or no longer answers.
+    #[error("the card's owner has gone; start one again, and open the device again")]
+    OwnerGone,
+
     /// See [`PostError`].
     #[error(transparent)]
     Post(#[from] PostError),
@@ -215,12 +225,13 @@ impl Error {
         }
     }
 
-    pub(crate) fn host(problem: impl Into<String>, fix: impl Into<String>) -> Self {
+    /// An [`Error::Host`], for a [`Platform`](crate::platform::Platform) to give.
+    pub fn host(problem: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::Host { problem: problem.into(), fix: fix.into() }
     }
 
-    /// For `map_err`.
-    pub(crate) fn io<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
+    /// Makes an [`Error::Io`], in `map_err`.
+    pub fn io<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
         |cause| Self::Io { action: action.into(), cause: cause.into() }
     }
 }

@@ -5,11 +5,12 @@ use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::{Kind, Layout, Table};
+use super::{ContextKind, Layout, Table};
 use crate::cmd::opcode::{MAP_ICM_AUX, SET_ICM_SIZE, UNMAP_ICM_AUX};
-use crate::cmd::{Command, Firmware, Reserved};
+use crate::cmd::{Command, Commands};
 use crate::dma::{Buddy, DmaBuf, PAGE};
 use crate::error::{Error, Result};
+use crate::fw::{Firmware, Reserved};
 use crate::stage::Stage;
 use crate::sync::lock;
 
@@ -25,7 +26,7 @@ impl Icm {
     pub(crate) fn map(firmware: &Firmware, layout: Layout, reserved: &Reserved) -> Result<Self> {
         /// The firmware writes its own entries, so ours start on another cache line.
         const MTTS_PER_LINE: u32 = 16;
-        let aux_pages = firmware.run(Command::new(SET_ICM_SIZE, 0).param(layout.bytes))?;
+        let aux_pages = firmware.run(Command::new(SET_ICM_SIZE, 0).in_param(layout.bytes))?;
         // Cards ask for about 1/500 of the space.
         if aux_pages > layout.bytes / PAGE as u64 / 32 {
             let bytes = layout.bytes;
@@ -38,18 +39,18 @@ impl Icm {
         let mut free_mtts = Buddy::new(layout.mtt.entries.ilog2());
         free_mtts.add(reserved.mtts.next_multiple_of(MTTS_PER_LINE).into()..layout.mtt.entries.into());
         let icm = Self { layout, blocks: Mutex::default(), free_mtts: Arc::new(Mutex::new(free_mtts)) };
-        icm.back(firmware, Kind::Qp, 0..reserved.qps)?;
-        icm.back(firmware, Kind::Srq, 0..reserved.srqs)?;
-        icm.back(firmware, Kind::Cq, 0..reserved.cqs)?;
-        icm.back(firmware, Kind::Eq, 0..icm.layout.eqc.entries)?;
-        icm.back(firmware, Kind::Mpt, 0..reserved.mpts)?;
+        icm.back(firmware, ContextKind::Qp, 0..reserved.qps)?;
+        icm.back(firmware, ContextKind::Srq, 0..reserved.srqs)?;
+        icm.back(firmware, ContextKind::Cq, 0..reserved.cqs)?;
+        icm.back(firmware, ContextKind::Eq, 0..icm.layout.eqc.entries)?;
+        icm.back(firmware, ContextKind::Mpt, 0..reserved.mpts)?;
         icm.back_table(firmware, icm.layout.mtt, 0..reserved.mtts)?;
         icm.back_table(firmware, icm.layout.multicast, 0..icm.layout.multicast.entries)?;
         Ok(icm)
     }
 
     /// Makes sure that the card has memory for these objects.
-    pub(crate) fn back(&self, firmware: &Firmware, kind: Kind, numbers: Range<u32>) -> Result<()> {
+    pub(crate) fn back(&self, firmware: &Firmware, kind: ContextKind, numbers: Range<u32>) -> Result<()> {
         self.layout
             .tables(kind)
             .into_iter()
@@ -62,7 +63,7 @@ impl Icm {
     }
 
     /// What one object takes of it.
-    pub(crate) fn context_bytes(&self, kind: Kind) -> u64 {
+    pub(crate) fn context_bytes(&self, kind: ContextKind) -> u64 {
         self.layout.tables(kind).iter().map(|table| table.entry_bytes).sum()
     }
 

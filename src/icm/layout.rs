@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::Profile;
-use crate::cmd::{Capabilities, EntrySizes, IcmTable, Reserved};
 use crate::dma::PAGE;
 use crate::error::{Error, Result, check_range};
+use crate::fw::{Capabilities, EntrySizes, Reserved};
+use crate::snapshot::IcmTable;
 
 /// The four cMPT arrays have this many entries each, whatever the profile.
 const CMPT_ENTRIES: u64 = 1 << 24;
@@ -31,7 +32,7 @@ const EVENTS_PER_PAGE: u32 = PAGE as u32 / 64;
 
 /// An object that has contexts. A cMPT entry describes the memory of a queue, as a dMPT entry does a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum ContextKind {
     Qp,
     Srq,
     Cq,
@@ -76,7 +77,7 @@ pub(crate) struct Layout {
     pub(crate) multicast: Table,
     /// The arrays for QPs, SRQs, CQs and EQs.
     pub(crate) cmpt: [Table; 4],
-    pub(crate) reads_per_qp: u32,
+    pub(crate) max_dest_rd_atomic: u32,
     /// A power of two.
     pub(crate) async_eq_entries: u32,
     /// The number of port 1's QP0.
@@ -116,13 +117,13 @@ impl Layout {
             size("the profile's multicast groups", profile.multicast_groups, 0, MAX_MULTICAST_GROUPS)?;
         let eqs =
             if caps.system_eqs == 0 { caps.max_eqs.min(EQS) } else { caps.system_eqs.next_power_of_two() };
-        let reads_per_qp = READS_PER_QP.min(caps.max_responder_reads);
+        let max_dest_rd_atomic = READS_PER_QP.min(caps.max_responder_reads);
 
         let mut layout = Self {
             qpc: Table::new(qps, qpc),
             auxc: Table::new(qps, auxc),
             altc: Table::new(qps, altc),
-            rdmarc: Table::new(qps, u32::from(rdmarc) * reads_per_qp),
+            rdmarc: Table::new(qps, u32::from(rdmarc) * max_dest_rd_atomic),
             srqc: Table::new(srqs, srqc),
             cqc: Table::new(cqs, cqc),
             eqc: Table::new(eqs, eqc),
@@ -130,7 +131,7 @@ impl Layout {
             mtt: Table::new(mtts, mtt),
             multicast: Table::new(2 * groups.max(2), MULTICAST_ENTRY_BYTES),
             cmpt: [qps, srqs, cqs, eqs].map(|entries| Table::new(entries, cmpt)),
-            reads_per_qp,
+            max_dest_rd_atomic,
             async_eq_entries,
             special_qps,
             bytes: 0,
@@ -196,14 +197,14 @@ impl Layout {
     }
 
     /// Every table in which an object of this kind has an entry.
-    pub(super) fn tables(&self, kind: Kind) -> Vec<Table> {
+    pub(super) fn tables(&self, kind: ContextKind) -> Vec<Table> {
         let [qp, srq, cq, eq] = self.cmpt;
         match kind {
-            Kind::Qp => vec![qp, self.qpc, self.auxc, self.altc, self.rdmarc],
-            Kind::Srq => vec![srq, self.srqc],
-            Kind::Cq => vec![cq, self.cqc],
-            Kind::Eq => vec![eq, self.eqc],
-            Kind::Mpt => vec![self.dmpt],
+            ContextKind::Qp => vec![qp, self.qpc, self.auxc, self.altc, self.rdmarc],
+            ContextKind::Srq => vec![srq, self.srqc],
+            ContextKind::Cq => vec![cq, self.cqc],
+            ContextKind::Eq => vec![eq, self.eqc],
+            ContextKind::Mpt => vec![self.dmpt],
         }
     }
 

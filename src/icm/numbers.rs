@@ -1,13 +1,17 @@
 //! Object numbers.
 //!
 //! They are dealt round-robin. Were the lowest free number reused at once, as Linux does for SRQs, a
-//! peer's stale number would reach the next owner.
+//! peer's stale number would reach the next owner. But each number that has ever been used keeps its context memory, so
+//! the round is only as long as it needs to be.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use crate::error::{Error, Result};
 use crate::sync::lock;
+
+/// A number comes again only after so many others, or twice as many as are in use.
+const SHORTEST_ROUND: u32 = 4096;
 
 struct State {
     /// One bit a number, counted from the start of the range. The bits past its end are set.
@@ -55,7 +59,8 @@ impl Numbers {
         }
         loop {
             let (word, bit) = (state.next as usize / 64, state.next % 64);
-            let Some(taken) = state.taken.get_mut(word) else {
+            let is_in_round = state.next < SHORTEST_ROUND.max(2 * state.in_use);
+            let Some(taken) = state.taken.get_mut(word).filter(|_| is_in_round) else {
                 state.next = 0;
                 continue;
             };
@@ -125,6 +130,12 @@ mod tests {
             let expected: Vec<_> = (10..10 + count).map(|number| (number, 0)).chain([(10, 1)]).collect();
             assert_eq!(dealt, expected);
         }
+    }
+
+    #[test]
+    fn numbers_that_come_and_go_touch_only_the_start_of_a_large_table() {
+        let numbers = Numbers::new("things", 0..1 << 18);
+        assert_eq!((0..10_000).map(|_| numbers.allocate().unwrap().get()).max(), Some(SHORTEST_ROUND - 1));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 bitflags::bitflags! {
     /// What peers may do. An access needs the right from both the region and the QP that serves it.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[doc(alias = "ibv_access_flags")]
     pub struct RemoteAccess: u8 {
         /// RDMA reads.
         const READ = 1 << 0;
@@ -13,10 +14,25 @@ bitflags::bitflags! {
     }
 }
 
-impl RemoteAccess {
-    /// Local read and write, then these three: an MPT entry and a fast-register WQE have them in that order.
-    pub(crate) fn with_local_rights(self) -> u32 {
-        u32::from((self & Self::all()).bits()) << 2 | 0b11
+bitflags::bitflags! {
+    /// In the order that an MPT entry and a fast-register WQE have them.
+    #[derive(Clone, Copy, Debug)]
+    pub(crate) struct Rights: u8 {
+        const LOCAL_READ = 1 << 0;
+        const LOCAL_WRITE = 1 << 1;
+        const REMOTE_READ = 1 << 2;
+        const REMOTE_WRITE = 1 << 3;
+        const ATOMIC = 1 << 4;
+    }
+}
+
+impl From<RemoteAccess> for Rights {
+    fn from(access: RemoteAccess) -> Self {
+        let mut rights = Self::LOCAL_READ | Self::LOCAL_WRITE;
+        rights.set(Self::REMOTE_READ, access.contains(RemoteAccess::READ));
+        rights.set(Self::REMOTE_WRITE, access.contains(RemoteAccess::WRITE));
+        rights.set(Self::ATOMIC, access.contains(RemoteAccess::ATOMIC));
+        rights
     }
 }
 
@@ -25,7 +41,8 @@ impl RemoteAccess {
 pub struct RemoteAddress {
     /// The address by which the peer's card knows the byte.
     pub address: u64,
-    /// The key of its region.
+    /// The rkey of its region.
+    #[doc(alias = "rkey")]
     pub key: u32,
 }
 

@@ -1,10 +1,10 @@
-//! Pieces of regions, in the form in which work requests carry them.
+//! Scatter/gather entries: each sge is a piece of a region, in the form in which work requests carry it.
 
 use std::mem::offset_of;
 
 use zerocopy::big_endian::{U32, U64};
 
-use crate::dma::Slot;
+use crate::dma::Wqe;
 
 layout! {
     /// One entry of a gather or scatter list.
@@ -18,13 +18,13 @@ layout! {
 /// A [`DataSegment`] in native integers, which stay in registers. Copied as bytes, it goes through the
 /// stack in pieces of another width, and the CPU stalls.
 #[derive(Clone, Copy)]
-pub(crate) struct Segment {
+pub(crate) struct Sge {
     pub(super) byte_count: u32,
     pub(super) lkey: u32,
     pub(super) address: u64,
 }
 
-impl Segment {
+impl Sge {
     pub(crate) const BYTES: usize = size_of::<DataSegment>();
     /// In a send's byte count: the bytes follow in the WQE itself.
     pub(crate) const INLINE: u32 = 1 << 31;
@@ -34,7 +34,7 @@ impl Segment {
     /// Writes a receive's list from `at` on, and ends it if the WQE has room for more.
     #[inline(always)]
     pub(crate) fn write_scatter_list<const MIN: usize>(
-        wqe: &mut Slot<'_, MIN>,
+        wqe: &mut Wqe<'_, MIN>,
         mut at: usize,
         buffers: &[Destination],
     ) {
@@ -49,7 +49,7 @@ impl Segment {
 
     /// Writes the segment at `at`. With `count_last`, the card sees the byte count only after the rest.
     #[inline(always)]
-    pub(crate) fn write<const MIN: usize>(self, wqe: &mut Slot<'_, MIN>, at: usize, count_last: bool) {
+    pub(crate) fn write<const MIN: usize>(self, wqe: &mut Wqe<'_, MIN>, at: usize, count_last: bool) {
         wqe.put(at + offset_of!(DataSegment, address), &U64::new(self.address));
         if count_last {
             wqe.put(at + offset_of!(DataSegment, lkey), &U32::new(self.lkey));
@@ -60,19 +60,25 @@ impl Segment {
     }
 }
 
-macro_rules! descriptor {
-    ($(#[doc = $doc:literal])+ $name:ident) => {
-        $(#[doc = $doc])+
-        ///
-        /// It does not keep its region alive. Once the region is dropped, a request that uses it fails with
-        /// [`Syndrome::LocalProtection`](crate::Syndrome::LocalProtection) and touches no memory.
-        #[derive(Clone, Copy)]
-        pub struct $name(pub(crate) Segment);
+/// Bytes of a [`Region`](crate::Region) for the card to read.
+///
+/// It does not keep its region alive. Once the region is dropped, a request that uses it fails with
+/// [`Syndrome::LocalProtection`](crate::Syndrome::LocalProtection) and touches no memory.
+#[derive(Clone, Copy)]
+#[doc(alias("sge", "ibv_sge"))]
+pub struct Source(pub(crate) Sge);
 
+/// Bytes of a [`Region`](crate::Region) for the card to write. Like a [`Source`], it does not keep its region alive.
+#[derive(Clone, Copy)]
+#[doc(alias("sge", "ibv_sge"))]
+pub struct Destination(pub(crate) Sge);
+
+macro_rules! describe_sge {
+    ($($name:ident),+) => {$(
         impl $name {
             /// Its length in bytes.
             pub fn len(&self) -> usize {
-                (self.0.byte_count & !Segment::INLINE) as usize
+                (self.0.byte_count & !Sge::INLINE) as usize
             }
 
             /// Whether it has no bytes.
@@ -87,15 +93,7 @@ macro_rules! descriptor {
         }
 
         debug_by!($name: address, len);
-    };
+    )+};
 }
 
-descriptor! {
-    /// Bytes of a [`Region`](crate::Region) for the card to read.
-    Source
-}
-
-descriptor! {
-    /// Bytes of a [`Region`](crate::Region) for the card to write.
-    Destination
-}
+describe_sge!(Source, Destination);

@@ -2,14 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use zerocopy::IntoBytes;
 use zerocopy::big_endian::U64;
 
 use super::pinned::{Pending, Pinned, Registration};
 use super::{ProtectionDomain, Region, RemoteAccess, RemoteAddress, mpt};
+use crate::context::Object;
 use crate::dma::PAGE;
 use crate::error::{BoundsError, Error, Result, check_range};
-use crate::hca::Object;
 use crate::icm::PRESENT;
 use crate::ids::Qpn;
 use crate::sync::lock;
@@ -23,6 +22,7 @@ const MAX_PAGES: u32 = 511;
 /// [`RcQp::invalidate`](crate::RcQp::invalidate), or the peer's
 /// [`SendRequest::invalidate`](crate::SendRequest::invalidate), must end that before the next registration.
 /// A [`Registrar`](crate::Registrar) does both with no connection. Dropping it ends the access at once.
+#[doc(alias("frwr", "ib_alloc_mr"))]
 pub struct FastRegion {
     object: Object,
     pinned: Arc<Mutex<Pinned>>,
@@ -48,12 +48,11 @@ impl FastRegion {
     /// [`Unsupported`](Error::Unsupported), [`Exhausted`](Error::Exhausted), or a failed command.
     pub fn new(pd: &ProtectionDomain, max_pages: u32) -> Result<Self> {
         let max_pages = check_range("a fast region's pages", max_pages, 1..=MAX_PAGES)?;
-        if !pd.hca().caps.fast_registration {
+        if !pd.context().caps().fast_registration {
             return Err(Error::Unsupported("this card's firmware has no fast registration".into()));
         }
-        let (mut object, key) = mpt::reserve_for_fast_registration(pd, max_pages)?;
         let pinned = Arc::<Mutex<Pinned>>::default();
-        object.hold(pinned.clone());
+        let (object, key) = mpt::reserve_for_fast_registration(pd, max_pages, pinned.clone())?;
         Ok(Self { object, pinned, key, max_pages, is_stale: false })
     }
 
@@ -69,7 +68,7 @@ impl FastRegion {
     }
 
     fn check_usable(&self, qp: &Object) -> Result<()> {
-        qp.require_same_device(&self.object)?;
+        qp.require_device(&self.object.context)?;
         if self.is_stale {
             return Err(Error::Invalid(format!(
                 "the fast region with key {:#x} is stale; create another",
@@ -92,7 +91,7 @@ impl FastRegion {
     ) -> Result<(Binding, Pending, Registration)> {
         self.check_usable(qp)?;
         let Piece { region, offset, len, access } = piece;
-        self.object.require_same_device(&region.object)?;
+        self.object.require_device(&region.object.context)?;
         if offset.checked_add(len).is_none_or(|end| end > region.size()) {
             return Err(BoundsError { offset, len, size: region.size() }.into());
         }
@@ -103,10 +102,10 @@ impl FastRegion {
         check_range("the pages that a fast registration touches", list.len(), 1..=self.max_pages as usize)?;
 
         // A list of its own, since an earlier request may not have been read yet.
-        let page_list = self.object.hca.firmware.dma.allocate((list.len() + 1) * size_of::<U64>())?;
-        page_list.write(0, list.as_bytes());
+        let page_list = self.object.context.dma.allocate((list.len() + 1) * size_of::<U64>())?;
+        page_list.store(0, &list[..])?;
         // Only the tag moves. A carry out of it would name another region.
-        let key = self.key & !0xff | u32::from((self.key as u8).wrapping_add(1));
+        let key = self.key & !mpt::KEY_TAG.mask | mpt::KEY_TAG.of(self.key.wrapping_add(1));
         let remote = RemoteAddress { address: mpt::fresh_address(start, len)?, key };
         let binding = Binding { remote, len: len as u64, access, page_list: page_list.iova() };
         let registration = Registration { _memory: region.memory.clone(), _page_list: page_list };
@@ -122,8 +121,8 @@ impl FastRegion {
 
 impl Drop for FastRegion {
     fn drop(&mut self) {
-        if let Some(number) = self.object.close() {
-            number.set_last_tag(self.key as u8);
+        if let Some(mut number) = self.object.destroy() {
+            number.last_key_tag = Some(self.key as u8);
             lock(&self.pinned).close(number);
         }
     }

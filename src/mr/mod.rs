@@ -1,4 +1,6 @@
 //! Protection domains, memory regions and the descriptors that requests carry.
+//!
+//! Linux: `mr.c` and `pd.c`. Notes: `docs/hw-notes.md#keys`.
 
 mod access;
 mod descriptor;
@@ -8,8 +10,9 @@ mod pd;
 mod pinned;
 mod region;
 
+pub(crate) use access::Rights;
 pub use access::{RemoteAccess, RemoteAddress};
-pub(crate) use descriptor::Segment;
+pub(crate) use descriptor::Sge;
 pub use descriptor::{Destination, Source};
 pub(crate) use fast::Binding;
 pub use fast::{FastRegion, Piece};

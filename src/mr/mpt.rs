@@ -1,26 +1,38 @@
 //! The memory protection table (MPT): one entry for each region, found by its key.
+//!
+//! A region's lkey and its rkey are the same number.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U32, U64};
 
-use super::{ProtectionDomain, RemoteAccess};
-use crate::cmd::opcode::{HW2SW_MPT, SW2HW_MPT};
-use crate::cmd::{Command, Subject};
+use super::{ProtectionDomain, RemoteAccess, Rights};
+use crate::bits::{Bits, bits};
+use crate::cmd::opcode::SW2HW_MPT;
+use crate::cmd::{Command, Commands};
+use crate::context::{Object, pages_of};
 use crate::dma::DmaBuf;
 use crate::error::{Error, Result};
-use crate::hca::Object;
-use crate::icm::{Kind, Mtt};
+use crate::owner::{Kind, Memory, Spec};
 use crate::platform::HUGE_PAGE;
 
 layout! {
     struct MptEntry[0x40] {
-        0x00 => flags: U32,
+        0x00 => U32 { status[31:28], memory_io[17], rights[14:10], is_region[8] },
         /// The key rotated right by 8: the tag on top of the index.
         0x08 => key: U32,
-        0x0c => pd: U32,
+        0x0c => U32 {
+            /// By fast registration.
+            may_give_remote_access[28],
+            fast_registration[27],
+            invalidation[25],
+            /// Linux sets it on every region, so any peer can disable any. Here only fast regions have it.
+            remote_invalidation[24],
+            pd[23:0],
+        },
         0x10 => start: U64,
         0x18 => length: U64,
         0x2c => mtt_offset: U64,
@@ -31,18 +43,14 @@ layout! {
     }
 }
 
-const STATUS_SOFTWARE_OWNS: u32 = 0xf << 28;
+// An entry's status.
+const SOFTWARE_OWNS: u8 = 0xf;
 /// It points nowhere until a work request registers it.
-const STATUS_FREE: u32 = 0x3 << 28;
-const MEMORY_IO: u32 = 1 << 17;
-const RIGHTS_SHIFT: u32 = 10;
-const IS_REGION: u32 = 1 << 8;
-/// In the PD word.
-const ENABLE_INVALIDATION: u32 = 1 << 25;
-/// In the PD word. Linux sets it on every region, so any peer can disable any. Here only fast regions have it.
-const ENABLE_REMOTE_INVALIDATION: u32 = 1 << 24;
-/// In the PD word, with the right to give remote access.
-const ENABLE_FAST_REGISTRATION: u32 = 3 << 27;
+const FREE: u8 = 0x3;
+
+const KEY_INDEX: Bits = bits(31, 8);
+/// The part of a key that changes from one use of its entry to the next.
+pub(super) const KEY_TAG: Bits = bits(7, 0);
 
 /// Every buffer is contiguous on the bus, so any page size fits; large pages spare the card's cache.
 const REGION_PAGE: u64 = HUGE_PAGE as u64;
@@ -61,7 +69,7 @@ pub(super) fn fresh_address(iova: u64, len: usize) -> Result<u64> {
     }
 }
 
-pub(super) struct Registration {
+pub(super) struct Registered {
     pub(super) object: Arc<Object>,
     pub(super) key: u32,
     pub(super) address: u64,
@@ -71,46 +79,47 @@ pub(super) fn register(
     pd: &ProtectionDomain,
     memory: &Arc<DmaBuf>,
     access: RemoteAccess,
-) -> Result<Registration> {
-    let hca = pd.hca();
+) -> Result<Registered> {
     let address = fresh_address(memory.iova(), memory.len())?;
     let entry = MptEntry {
-        flags: (STATUS_SOFTWARE_OWNS | access.with_local_rights() << RIGHTS_SHIFT).into(),
         start: address.into(),
         length: (memory.len() as u64).into(),
         log_page_size: REGION_PAGE.ilog2().into(),
-        ..MptEntry::new_zeroed()
+        ..MptEntry::new_zeroed().with_status(SOFTWARE_OWNS).with_rights(Rights::from(access).bits())
     };
-    let (object, key) =
-        hand_over(pd, entry, hca.icm.translate(&hca.firmware, memory, REGION_PAGE as usize)?)?;
-    Ok(Registration { object: Arc::new(object), key, address })
+    let (object, key) = hand_over(pd, entry, pages_of(memory, REGION_PAGE as usize), memory.clone())?;
+    Ok(Registered { object: Arc::new(object), key, address })
 }
 
 /// The card copies each registration's page list into the entry's own run of the MTT.
-pub(super) fn reserve_for_fast_registration(pd: &ProtectionDomain, pages: u32) -> Result<(Object, u32)> {
-    let (hca, entries) = (pd.hca(), pages.next_power_of_two());
-    let entry = MptEntry {
-        flags: STATUS_FREE.into(),
-        pd: (ENABLE_FAST_REGISTRATION | ENABLE_REMOTE_INVALIDATION).into(),
-        mtt_entries: entries.into(),
-        ..MptEntry::new_zeroed()
-    };
-    hand_over(pd, entry, hca.icm.reserve_mtts(&hca.firmware, entries.into())?)
+pub(super) fn reserve_for_fast_registration(
+    pd: &ProtectionDomain,
+    pages: u32,
+    pinned: impl Any + Send + Sync,
+) -> Result<(Object, u32)> {
+    let entries = pages.next_power_of_two();
+    let entry = MptEntry { mtt_entries: entries.into(), ..MptEntry::new_zeroed() }
+        .with_status(FREE)
+        .with_fast_registration(true)
+        .with_may_give_remote_access(true)
+        .with_remote_invalidation(true);
+    hand_over(pd, entry, Memory::Unwritten(entries), pinned)
 }
 
-/// Completes `entry` with what every region has, and gives its key.
-fn hand_over(pd: &ProtectionDomain, mut entry: MptEntry, mtt: Mtt) -> Result<(Object, u32)> {
-    let hca = pd.hca();
-    let number = hca.backed_number(&hca.pools.mpts, Kind::Mpt)?;
-    let (index, key) = (number.get(), number.get() << 8 | u32::from(number.next_tag()));
-    let mut object = Object::new(hca, number);
-    entry.flags |= U32::new(MEMORY_IO | IS_REGION);
+/// Completes `entry` with what every region has, and gives its key. `keep` is what the key can point at.
+fn hand_over(
+    pd: &ProtectionDomain,
+    mut entry: MptEntry,
+    memory: Memory,
+    keep: impl Any + Send + Sync,
+) -> Result<(Object, u32)> {
+    let mut object = Object::new(pd.context(), Spec::new(Kind::Mpt, memory), vec![pd.0.clone()])?;
+    let (index, key) =
+        (object.number(), KEY_INDEX.place(object.number()) | KEY_TAG.place(object.grant.key_tag));
+    entry = entry.with_memory_io(true).with_is_region(true).with_invalidation(true).with_pd(pd.number());
     entry.key = key.rotate_right(8).into();
-    entry.pd |= U32::new(object.depend_on(&pd.0)? | ENABLE_INVALIDATION);
-    entry.mtt_offset = mtt.offset().into();
-    // A region's bytes are the user's, and stay out of bug reports.
-    object.list_as(Subject::Mpt, index, 0..0);
-    object.hold(mtt);
-    object.hand_over(Command::new(SW2HW_MPT, index), &entry, Command::take_back(HW2SW_MPT, index))?;
+    entry.mtt_offset = object.grant.mtt.offset.into();
+    object.hold(keep);
+    object.send(Command::new(SW2HW_MPT, index), &entry)?;
     Ok((object, key))
 }

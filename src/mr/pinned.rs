@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use crate::context::HeldNumber;
 use crate::dma::DmaBuf;
-use crate::icm::Number;
 use crate::ids::Qpn;
 use crate::sync::lock;
 
@@ -27,12 +27,12 @@ pub(super) struct Pinned {
     last_of: BTreeMap<Qpn, u64>,
     ended_count: u64,
     /// Once the region has gone. A queued request must not find another region under its key.
-    number: Option<Number>,
+    number: Option<HeldNumber>,
 }
 
 impl Pinned {
     /// The card has given the key back, so it points at nothing.
-    pub(super) fn close(&mut self, number: Number) {
+    pub(super) fn close(&mut self, number: HeldNumber) {
         *self = Self { number: Some(number), ..Self::default() };
     }
 }

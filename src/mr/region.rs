@@ -3,11 +3,11 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::mpt::{self, Registration};
-use super::{Destination, Piece, ProtectionDomain, RemoteAccess, RemoteAddress, Segment, Source};
+use super::mpt::{self, Registered};
+use super::{Destination, Piece, ProtectionDomain, RemoteAccess, RemoteAddress, Sge, Source};
+use crate::context::Object;
 use crate::dma::DmaBuf;
 use crate::error::{BoundsError, Result, check_range};
-use crate::hca::Object;
 use crate::platform::HostMemory;
 
 /// The longest message, and so the longest descriptor, on every known card.
@@ -20,6 +20,7 @@ const MAX_REGION: usize = 1 << 47;
 /// The card may write it at any time, so it never yields a slice. It yields descriptors for requests, and
 /// copies bytes in and out. A copy that races with the card or another thread gives a mix of old and new
 /// bytes, and nothing worse. For receiving without a copy, see [`OwnedSrq`](crate::OwnedSrq).
+#[doc(alias("mr", "ibv_mr"))]
 pub struct Region {
     address: u64,
     key: u32,
@@ -46,6 +47,7 @@ impl Region {
     /// [`OutOfRange`](crate::Error::OutOfRange) for a length of zero,
     /// [`Exhausted`](crate::Error::Exhausted) if the profile is used up, and [`Host`](crate::Error::Host)
     /// or [`Io`](crate::Error::Io) if the memory cannot be pinned.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn new(pd: &ProtectionDomain, len: usize) -> Result<Self> {
         Self::with_access(pd, len, RemoteAccess::empty())
     }
@@ -56,7 +58,7 @@ impl Region {
     /// # Errors
     /// As there.
     pub fn with_access(pd: &ProtectionDomain, len: usize, access: RemoteAccess) -> Result<Self> {
-        Self::register(pd, pd.hca().firmware.dma.allocate(check_size(len)?)?, access, None)
+        Self::register(pd, pd.context().dma.allocate(check_size(len)?)?, access, None)
     }
 
     /// Registers memory that the caller owns. It is pinned until the region is dropped.
@@ -67,7 +69,7 @@ impl Region {
     /// and for peers. No reference to those bytes may exist at such a time, or during the region's own copies.
     ///
     /// # Errors
-    /// As for [`Region::new`], and [`Unsupported`](crate::Error::Unsupported) on a card in another process.
+    /// As for [`Region::new`], and [`Unsupported`](crate::Error::Unsupported) on a model that is served over `unix:`.
     #[allow(unsafe_code)]
     pub unsafe fn from_raw(
         pd: &ProtectionDomain,
@@ -77,8 +79,9 @@ impl Region {
         let len = check_size(memory.len())?;
         // SAFETY: the caller keeps the bytes writable until the revoker has ended the card's access, and the
         // region's copies and its MPT entry stay within them.
-        let (pages, offset) = unsafe { HostMemory::around(memory.cast(), len) }?;
-        let memory = pd.hca().firmware.dma.adopt(pages, offset, len)?;
+        let (pages, offset) =
+            unsafe { HostMemory::around(memory.cast(), len, pd.context().platform.page_size()) }?;
+        let memory = pd.context().dma.adopt(pages, offset, len)?;
         Self::register(pd, memory.clone(), access, Some(Revoker(memory)))
     }
 
@@ -88,7 +91,7 @@ impl Region {
         access: RemoteAccess,
         revoker: Option<Revoker>,
     ) -> Result<Self> {
-        let Registration { object, key, address } = mpt::register(pd, &memory, access)?;
+        let Registered { object, key, address } = mpt::register(pd, &memory, access)?;
         Ok(Self { address, key, len: memory.len(), object, memory, _revoker: revoker })
     }
 
@@ -99,6 +102,7 @@ impl Region {
     }
 
     /// The key by which the card knows it.
+    #[doc(alias("lkey", "rkey"))]
     pub fn key(&self) -> u32 {
         self.key
     }
@@ -110,9 +114,9 @@ impl Region {
     #[inline(always)]
     pub fn source(&self, offset: usize, len: usize) -> Result<Source, BoundsError> {
         // A count of zero means 2 GiB to the card. Empty inline data is the way to say nothing.
-        let byte_count = if len == 0 { Segment::INLINE } else { len as u32 };
+        let byte_count = if len == 0 { Sge::INLINE } else { len as u32 };
         self.check(offset, len, len <= MAX_DESCRIPTOR)?;
-        Ok(Source(Segment { byte_count, lkey: self.key, address: self.address + offset as u64 }))
+        Ok(Source(Sge { byte_count, lkey: self.key, address: self.address + offset as u64 }))
     }
 
     /// Describes `len` bytes at `offset` for a receive.
@@ -123,11 +127,7 @@ impl Region {
     #[inline(always)]
     pub fn destination(&self, offset: usize, len: usize) -> Result<Destination, BoundsError> {
         self.check(offset, len, (1..=MAX_DESCRIPTOR).contains(&len))?;
-        Ok(Destination(Segment {
-            byte_count: len as u32,
-            lkey: self.key,
-            address: self.address + offset as u64,
-        }))
+        Ok(Destination(Sge { byte_count: len as u32, lkey: self.key, address: self.address + offset as u64 }))
     }
 
     /// Its first byte, for a peer. The peer can do only what the region's [`RemoteAccess`] allows.

@@ -6,26 +6,25 @@
 
 use std::arch::asm;
 use std::fs::File;
-use std::io;
 use std::ptr::NonNull;
-use std::sync::Arc;
-
-use memmap2::{Advice, MmapOptions, MmapRaw};
-use nix::unistd::{SysconfVar, sysconf};
+use std::sync::Mutex;
 
 use crate::error::{Error, Result};
+use crate::sync::lock;
 
 /// The size of a huge page. An IOMMU's TLB holds few entries, so small pages cost throughput.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// Whole pages.
-pub(crate) struct HostMemory {
+/// Whole pages of the host's, for DMA.
+pub struct HostMemory {
     start: NonNull<u8>,
     len: usize,
-    /// What keeps the pages mapped, unless they are the user's.
-    _map: Option<MmapRaw>,
-    file: Option<Arc<File>>,
+    _keep: Box<dyn Send + Sync>,
+    /// Until another process has been given it.
+    file: Mutex<Option<File>>,
 }
+
+debug_by!(HostMemory: start, len);
 
 // SAFETY: the pages stay mapped wherever this goes, and every access to them allows for races.
 unsafe impl Send for HostMemory {}
@@ -33,66 +32,44 @@ unsafe impl Send for HostMemory {}
 unsafe impl Sync for HostMemory {}
 
 impl HostMemory {
-    /// Zeroed memory. Takes reserved huge pages if there are any, and otherwise asks for transparent ones.
-    pub(crate) fn private(len: usize) -> Result<Self> {
-        let failed = || Error::io(format!("allocating {len} bytes for DMA"));
-        let huge = len.is_multiple_of(HUGE_PAGE);
-        let reserved =
-            huge.then(|| MmapOptions::new().len(len).huge(Some(HUGE_PAGE.ilog2() as u8)).map_anon());
-        let (map, skip) = if let Some(Ok(map)) = reserved {
-            (MmapRaw::from(map), 0)
-        } else {
-            // Only an aligned range can be given transparent huge pages.
-            let slack = if huge { HUGE_PAGE } else { 0 };
-            let map = MmapOptions::new().len(len.saturating_add(slack)).map_anon().map_err(failed())?;
-            if let Err(error) = map.advise(Advice::HugePage) {
-                log::debug!("no transparent huge pages: {error}");
-            }
-            let skip = if huge { map.as_ptr().addr().wrapping_neg() % HUGE_PAGE } else { 0 };
-            (MmapRaw::from(map), skip)
-        };
-        Self::within(map, skip, len, None).map_err(failed())
-    }
-
-    /// Memory that another process can map too.
-    #[cfg(feature = "model")]
-    pub(crate) fn shared(len: usize) -> Result<Self> {
-        use nix::sys::memfd::{MFdFlags, memfd_create};
-        let create = || {
-            let file = File::from(memfd_create("mlx4-dma", MFdFlags::MFD_CLOEXEC)?);
-            file.set_len(len as u64)?;
-            Self::within(MmapOptions::new().len(len).map_raw(&file)?, 0, len, Some(Arc::new(file)))
-        };
-        create().map_err(Error::io(format!("allocating {len} bytes for DMA")))
-    }
-
-    fn within(map: MmapRaw, skip: usize, len: usize, file: Option<Arc<File>>) -> io::Result<Self> {
-        // After a fork, copy-on-write could move our side to pages that the card does not see.
-        map.advise(Advice::DontFork)?;
-        let start =
-            NonNull::new(map.as_mut_ptr().wrapping_add(skip)).ok_or(io::ErrorKind::AddrNotAvailable)?;
-        Ok(Self { start, len, _map: Some(map), file })
+    /// The `len` bytes at `start`, which `keep` frees when it is dropped.
+    ///
+    /// # Safety
+    /// They must be readable and writable for as long as `keep` lives, and no reference to them may exist.
+    pub unsafe fn new(start: NonNull<u8>, len: usize, keep: impl Send + Sync + 'static) -> Self {
+        Self { start, len, _keep: Box::new(keep), file: Mutex::default() }
     }
 
     /// The pages around `len` bytes of the user's at `start`, and the offset of those bytes in them.
     ///
     /// # Safety
     /// Those bytes must be writable for as long as they are accessed through the result, or by a card.
-    pub(crate) unsafe fn around(start: NonNull<u8>, len: usize) -> Result<(Self, usize)> {
-        let page = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as usize;
+    pub(crate) unsafe fn around(start: NonNull<u8>, len: usize, page: usize) -> Result<(Self, usize)> {
         let offset = start.addr().get() % page;
         let first = NonNull::new(start.as_ptr().wrapping_sub(offset));
         let start =
             first.ok_or_else(|| Error::Invalid("memory in the first page cannot be registered".into()))?;
-        Ok((Self { start, len: (offset + len).next_multiple_of(page), _map: None, file: None }, offset))
+        let len = (offset + len).next_multiple_of(page);
+        Ok((Self { start, len, _keep: Box::new(()), file: Mutex::default() }, offset))
     }
 
-    #[cfg_attr(not(feature = "model"), expect(dead_code))]
-    pub(super) fn file(&self) -> Option<&Arc<File>> {
-        self.file.as_ref()
+    pub(super) fn with_file(self, file: File) -> Self {
+        Self { file: Mutex::new(Some(file)), ..self }
     }
 
-    pub(crate) fn len(&self) -> usize {
+    /// The file by which another process can map it, once. Keeping one open for each mapping would use them all up.
+    pub(crate) fn take_file(&self) -> Option<File> {
+        lock(&self.file).take()
+    }
+
+    /// Its first byte.
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// Its size in bytes.
+    #[expect(clippy::len_without_is_empty, reason = "no mapping is empty")]
+    pub fn len(&self) -> usize {
         self.len
     }
 

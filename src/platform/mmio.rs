@@ -8,15 +8,18 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use memmap2::MmapRaw;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use volatile_register::{RO, WO};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::HostMemory;
 use crate::error::{Error, Result};
 
 /// A BAR that is reached by calls and not by loads and stores.
-pub(crate) trait RemoteBar: Send + Sync {
+pub trait RemoteBar: Send + Sync {
+    /// One access. If nothing answers, it gives all ones.
     fn read(&self, offset: u64, into: &mut [u8]);
+
+    /// One access, which may be posted.
     fn write(&self, offset: u64, from: &[u8]);
 }
 
@@ -28,7 +31,7 @@ enum Access {
 
 /// One base address register's window. As on the bus, a read outside it gives all ones, and a write is lost.
 #[derive(Clone)]
-pub(crate) struct Bar {
+pub struct Bar {
     access: Access,
     len: u64,
 }
@@ -38,32 +41,47 @@ unsafe impl Send for Bar {}
 // SAFETY: as above; the card orders concurrent accesses.
 unsafe impl Sync for Bar {}
 
+debug_by!(Bar: len);
+
 impl Bar {
     /// What a read gives when nothing answers.
     pub(crate) const ALL_ONES: u32 = u32::MAX;
 
-    /// `device` is kept until the BAR has been unmapped, since a mapped device cannot leave its group.
-    pub(super) fn mapped(map: MmapRaw, device: impl Send + Sync + 'static) -> Self {
-        let (base, len) = (NonNull::new(map.as_mut_ptr()), map.len() as u64);
-        let access =
-            Access::Mapped { base: base.unwrap_or(NonNull::dangling()), _mapping: Arc::new((map, device)) };
-        Self { access, len: base.map_or(0, |_| len) }
+    /// The registers at `base`, which `keep` unmaps when it is dropped.
+    ///
+    /// # Safety
+    /// `base` must be aligned to a page, and all `len` bytes must take volatile accesses for as long as `keep` lives.
+    pub unsafe fn mapped(base: NonNull<u8>, len: u64, keep: impl Send + Sync + 'static) -> Self {
+        Self { access: Access::Mapped { base, _mapping: Arc::new(keep) }, len }
     }
 
-    /// Plain memory in the place of registers.
-    #[cfg_attr(not(feature = "model"), expect(dead_code))]
-    pub(crate) fn in_memory(memory: Arc<HostMemory>) -> Self {
-        let (base, len) = (memory.at(0, memory.len()), memory.len() as u64);
-        Self { access: Access::Mapped { base, _mapping: memory }, len }
-    }
-
-    #[cfg_attr(not(feature = "model"), expect(dead_code))]
-    pub(super) fn remote(bar: impl RemoteBar + 'static, len: u64) -> Self {
+    /// `len` bytes of registers that `bar` reaches.
+    pub fn remote(bar: impl RemoteBar + 'static, len: u64) -> Self {
         Self { access: Access::Remote { bar: Arc::new(bar), start: 0 }, len }
     }
 
+    /// `device` is kept until the BAR has been unmapped, since a mapped device cannot leave its group.
+    pub(super) fn of_mmap(map: MmapRaw, device: impl Send + Sync + 'static) -> Self {
+        let (base, len) =
+            NonNull::new(map.as_mut_ptr()).map_or((NonNull::dangling(), 0), |base| (base, map.len()));
+        // SAFETY: `map` has those bytes, and no reference to them.
+        unsafe { Self::mapped(base, len as u64, (map, device)) }
+    }
+
+    /// Lets go of the device behind a BAR from [`Bar::of_mmap`], while other threads may be ringing its doorbells.
+    pub(super) fn replace_with_memory(&self) {
+        let Access::Mapped { base, .. } = &self.access else { return };
+        let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        // SAFETY: the range is this BAR's own mapping, and stays valid throughout.
+        if let Err(error) = unsafe { mmap_anonymous(base.as_ptr().cast(), self.len as usize, rights, flags) }
+        {
+            log::error!("the card stays mapped until this process ends: {error}");
+        }
+    }
+
     /// The part before `boundary`, and the rest.
-    pub(super) fn split(self, boundary: u64) -> (Self, Self) {
+    #[must_use]
+    pub fn split(self, boundary: u64) -> (Self, Self) {
         let boundary = boundary.min(self.len);
         let mut rest = Self { access: self.access.clone(), len: self.len - boundary };
         match &mut rest.access {

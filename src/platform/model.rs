@@ -1,25 +1,35 @@
 //! The card in software, in this process.
+#![allow(unsafe_code)]
 
+use std::fs::File;
 use std::ops::RangeInclusive;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-pub(super) use mlx4_model::Card;
+pub(crate) use mlx4_model::Card;
 use mlx4_model::DmaError;
 
-use super::mmio::RemoteBar;
-use super::{Bar, EventFd, HostMemory, Platform, is_readable_within, no_msix, too_many_mappings};
+use super::linux::{self, Vectors};
+use super::{
+    Bar, EventCounter, HostMemory, InterruptHandler, Platform, RemoteBar, no_msix, partly_unmapped,
+    too_many_mappings,
+};
 use crate::error::{Error, Result};
+use crate::sync::lock;
 
 const DOORBELL_BAR: u8 = 2;
 
-pub(super) struct Model {
+pub(crate) struct Model {
     card: Card,
+    vectors: Mutex<Weak<Vectors>>,
+    /// The last process that lent its whole memory. One descriptor serves all its regions.
+    last_process: Mutex<Weak<File>>,
 }
 
 impl Model {
-    pub(super) fn open(card: &Card) -> Result<Self> {
+    pub(crate) fn open(card: &Card) -> Result<Self> {
         // An open device always has mappings. A second owner would reset the card under the first.
         if card.census().dma_mappings != 0 {
             return Err(Error::host(
@@ -27,11 +37,33 @@ impl Model {
                 "drop every handle of the other device first",
             ));
         }
-        Ok(Self { card: card.clone() })
+        Ok(Self { card: card.clone(), vectors: Mutex::default(), last_process: Mutex::default() })
+    }
+
+    pub(crate) fn has_virtual_clock(&self) -> bool {
+        self.card.has_virtual_clock()
+    }
+
+    /// Maps `len` bytes of another process, at `address` in its `/proc/self/mem`.
+    pub(crate) fn map_file(&self, iova: u64, len: usize, file: File, address: u64) -> Result<()> {
+        let (mut last, inode) =
+            (lock(&self.last_process), |file: &File| file.metadata().ok().map(|m| (m.dev(), m.ino())));
+        let file =
+            last.upgrade().filter(|last| inode(last) == inode(&file)).unwrap_or_else(|| Arc::new(file));
+        *last = Arc::downgrade(&file);
+        self.map(iova, Arc::new(OtherProcess { file, address, len }))
+    }
+
+    fn map(&self, iova: u64, memory: Arc<dyn mlx4_model::HostMemory>) -> Result<()> {
+        self.card.map_dma(iova, memory).map_err(|error| match error {
+            DmaError::TooMany => too_many_mappings(),
+            other => Error::io("mapping memory for DMA")(std::io::Error::other(other)),
+        })
     }
 }
 
-impl Platform for Model {
+// SAFETY: the model reaches memory only through its table of mappings, which `open` has found unused.
+unsafe impl Platform for Model {
     fn config_read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         self.card.config_read(offset, into);
         Ok(())
@@ -45,9 +77,10 @@ impl Platform for Model {
     fn map_bar(&self, index: u8) -> Result<Bar> {
         let len = self.card.bar_size(index);
         if index == DOORBELL_BAR && self.card.wants_doorbell_memory() {
-            let memory = Arc::new(HostMemory::private(len as usize)?);
+            let memory = Arc::new(linux::memory::private(len as usize)?);
             self.card.set_doorbell_memory(memory.clone());
-            return Ok(Bar::in_memory(memory));
+            // SAFETY: `memory` has those bytes, and every access to them allows for races.
+            return Ok(unsafe { Bar::mapped(memory.start(), len, memory) });
         }
         Ok(Bar::remote(ModelBar { card: self.card.clone(), index }, len))
     }
@@ -69,38 +102,39 @@ impl Platform for Model {
         Ok(self.card.iova_ranges())
     }
 
-    fn admit_buffer(&self, len: usize) -> Result<()> {
-        let refusal =
-            |error| Error::io(format!("allocating {len} bytes for DMA"))(std::io::Error::other(error));
-        self.card.admit_buffer().map_err(refusal)
+    /// While the model waits to refuse the nth buffer, it must be asked for each.
+    fn packing_limit(&self) -> usize {
+        if self.card.host_faults().counts_buffers() { 0 } else { usize::MAX }
+    }
+
+    fn allocate(&self, len: usize) -> Result<HostMemory> {
+        let refusal = Error::io(format!("allocating {len} bytes for DMA"));
+        self.card.admit_buffer().map_err(std::io::Error::other).map_err(refusal)?;
+        linux::memory::private(len)
     }
 
     fn map_dma(&self, iova: u64, memory: &Arc<HostMemory>) -> Result<()> {
-        self.card.map_dma(iova, memory.clone()).map_err(|error| match error {
-            DmaError::TooMany => too_many_mappings(),
-            other => Error::io("mapping memory for DMA")(std::io::Error::other(other)),
-        })
+        self.map(iova, memory.clone())
     }
 
     fn unmap_dma(&self, iova: u64, len: usize) -> Result<()> {
         match self.card.unmap_dma(iova, len as u64) {
             unmapped if unmapped == len as u64 => Ok(()),
-            unmapped => {
-                Err(Error::Invalid(format!("only {unmapped} of {len} bytes at {iova:#x} were unmapped")))
-            }
+            unmapped => Err(partly_unmapped(unmapped, iova, len)),
         }
     }
 
-    fn enable_interrupts(&self, vectors: &[EventFd]) -> Result<()> {
-        if self.card.host_faults().lacks_msix {
+    fn serve_interrupts(&self, count: u8, handler: InterruptHandler) -> Result<Box<dyn Send + Sync>> {
+        if count > 0 && self.card.host_faults().lacks_msix {
             return Err(no_msix("the model's fault"));
         }
-        for (vector, event) in (0..).zip(vectors) {
-            let event = event.try_clone().map_err(Error::io("duplicating an eventfd"))?;
-            // A full counter is as signalled as it can be.
-            self.card.set_interrupt(vector, Some(Box::new(move || drop(event.write(1)))));
+        let vectors = Vectors::new(count, handler)?;
+        for (vector, eventfd) in (0..).zip(&vectors.eventfds) {
+            let eventfd = linux::EventFd(eventfd.0.try_clone().map_err(Error::io("duplicating an eventfd"))?);
+            self.card.set_interrupt(vector, Some(Box::new(move || eventfd.add(1))));
         }
-        Ok(())
+        *lock(&self.vectors) = Arc::downgrade(&vectors);
+        vectors.start()
     }
 
     fn now(&self) -> Duration {
@@ -111,20 +145,14 @@ impl Platform for Model {
         self.card.sleep(time);
     }
 
-    fn await_readable(
-        &self,
-        descriptor: BorrowedFd<'_>,
-        timeout: Duration,
-        handle_interrupts: &dyn Fn(),
-    ) -> bool {
+    fn wait_readable(&self, descriptor: BorrowedFd<'_>, timeout: Duration) -> bool {
         if !self.card.has_virtual_clock() {
-            return is_readable_within(descriptor, timeout);
+            return linux::is_readable_within(descriptor, timeout);
         }
-        let outcome = <dyn Platform>::wait(self, timeout, || {
-            handle_interrupts();
-            Ok(is_readable_within(descriptor, Duration::ZERO).then_some(()))
-        });
-        matches!(outcome, Ok(Some(())))
+        let vectors = lock(&self.vectors).upgrade();
+        <dyn Platform>::step_until_readable(self, descriptor, timeout, || {
+            vectors.iter().for_each(|all| all.serve(!0))
+        })
     }
 }
 
@@ -154,5 +182,30 @@ impl mlx4_model::HostMemory for HostMemory {
 
     fn write(&self, offset: usize, from: &[u8]) {
         HostMemory::write(self, offset, from);
+    }
+}
+
+/// Unlike pinned pages, it follows addresses. Once they are unmapped, or the process has ended, accesses do nothing.
+struct OtherProcess {
+    file: Arc<File>,
+    address: u64,
+    len: usize,
+}
+
+impl mlx4_model::HostMemory for OtherProcess {
+    fn size(&self) -> usize {
+        self.len
+    }
+
+    fn read(&self, offset: usize, into: &mut [u8]) {
+        let _ = self.file.read_exact_at(into, self.address.wrapping_add(offset as u64));
+    }
+
+    /// The last byte goes last, since programs poll on it.
+    fn write(&self, offset: usize, from: &[u8]) {
+        let (most, last) = from.split_at(from.len().saturating_sub(1));
+        for (skip, bytes) in [(0, most), (most.len(), last)] {
+            let _ = self.file.write_all_at(bytes, self.address.wrapping_add((offset + skip) as u64));
+        }
     }
 }

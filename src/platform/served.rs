@@ -1,6 +1,7 @@
 //! The card in software, in another process, over the vfio-user protocol.
 //!
 //! The protocol crate's client has no deadlines, so it runs on a thread that can be given up on.
+#![allow(unsafe_code)]
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -16,9 +17,9 @@ use vfio_bindings::bindings::vfio::{
 };
 use vfio_user::Client;
 
-use super::mmio::RemoteBar;
+use super::linux::{self, Vectors};
 use super::sysfs::quoted;
-use super::{Bar, EventFd, HostMemory, Platform, cautious_iova_ranges};
+use super::{Bar, HostMemory, InterruptHandler, Platform, RemoteBar, cautious_iova_ranges, unshared_memory};
 use crate::error::{Error, Result};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,7 +30,7 @@ const MAX_POSTED: usize = 64;
 type Call = Box<dyn FnOnce(&mut Client) + Send>;
 
 #[derive(Clone)]
-pub(super) struct Served {
+pub(crate) struct Served {
     calls: mpsc::Sender<Call>,
     /// The server has missed a deadline. Waiting for it again would only multiply the delay.
     given_up: Arc<AtomicBool>,
@@ -38,7 +39,7 @@ pub(super) struct Served {
 }
 
 impl Served {
-    pub(super) fn connect(path: &Path) -> Result<Self> {
+    pub(crate) fn connect(path: &Path) -> Result<Self> {
         let (calls, queue) = mpsc::channel::<Call>();
         let (report, outcome) = mpsc::channel();
         let socket = path.to_owned();
@@ -102,7 +103,8 @@ impl Served {
     }
 }
 
-impl Platform for Served {
+// SAFETY: the server takes one client, and has only the files that `map_dma` sends it.
+unsafe impl Platform for Served {
     fn config_read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         self.read(VFIO_PCI_CONFIG_REGION_INDEX, offset as u64, into)
     }
@@ -131,16 +133,11 @@ impl Platform for Served {
     }
 
     fn allocate(&self, len: usize) -> Result<HostMemory> {
-        HostMemory::shared(len)
+        linux::memory::shared(len)
     }
 
     fn map_dma(&self, iova: u64, memory: &Arc<HostMemory>) -> Result<()> {
-        let unshared = || {
-            Error::Unsupported(
-                "a card in another process cannot reach memory that the caller allocated".into(),
-            )
-        };
-        let (file, len) = (memory.file().ok_or_else(unshared)?.clone(), memory.len() as u64);
+        let (file, len) = (memory.take_file().ok_or_else(unshared_memory)?, memory.len() as u64);
         self.call(move |client| client.dma_map(0, iova, len, file.as_raw_fd()))
     }
 
@@ -151,16 +148,17 @@ impl Platform for Served {
         Ok(())
     }
 
-    fn enable_interrupts(&self, vectors: &[EventFd]) -> Result<()> {
+    fn serve_interrupts(&self, count: u8, handler: InterruptHandler) -> Result<Box<dyn Send + Sync>> {
         const SIGNAL_EVENTFD: u32 = VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_TRIGGER;
-        for (vector, event) in (0..).zip(vectors) {
-            let event = event.try_clone().map_err(Error::io("duplicating an eventfd"))?;
+        let vectors = Vectors::new(count, handler)?;
+        for (vector, event) in (0..).zip(&vectors.eventfds) {
+            let event = event.0.try_clone().map_err(Error::io("duplicating an eventfd"))?;
             self.call(move |client| {
                 let descriptor: RawFd = event.as_raw_fd();
                 client.set_irqs(VFIO_PCI_MSIX_IRQ_INDEX, SIGNAL_EVENTFD, vector, 1, &[descriptor])
             })?;
         }
-        Ok(())
+        vectors.start()
     }
 }
 

@@ -21,7 +21,7 @@ const VFIO_DRIVER: &str = "vfio-pci";
 const HARMLESS_DRIVERS: [&str; 3] = [VFIO_DRIVER, "pci-stub", "pcieport"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct PciAddress {
+pub(crate) struct PciAddress {
     domain: u32,
     bus: u8,
     device: u8,
@@ -56,10 +56,10 @@ impl fmt::Display for PciAddress {
 
 /// The directory that holds every PCI function.
 #[derive(Clone, Debug)]
-pub(super) struct Sysfs(PathBuf);
+pub(crate) struct Sysfs(PathBuf);
 
 impl Sysfs {
-    pub(super) fn host() -> Self {
+    pub(crate) fn host() -> Self {
         Self::at(Path::new("/sys"))
     }
 
@@ -67,7 +67,7 @@ impl Sysfs {
         Self(root.join("bus/pci/devices"))
     }
 
-    pub(super) fn function(&self, address: PciAddress) -> PciFunction {
+    pub(crate) fn function(&self, address: PciAddress) -> PciFunction {
         PciFunction { sysfs: self.clone(), address }
     }
 
@@ -108,12 +108,12 @@ impl Sysfs {
     }
 
     /// Every card of the mlx4 family, usable or not. A virtual function is none.
-    pub(super) fn cards(&self) -> Vec<PciAddress> {
+    pub(crate) fn cards(&self) -> Vec<PciAddress> {
         self.with_id(|id| PHYSICAL_FUNCTIONS.contains(id) || FLASH_RECOVERY.contains(id))
     }
 
     /// The one card on `vfio-pci`, or `None` on a host that has no ConnectX at all.
-    pub(super) fn obvious_card(&self) -> Result<Option<PciAddress>> {
+    pub(crate) fn obvious_card(&self) -> Result<Option<PciAddress>> {
         match self.cards_on_vfio()[..] {
             [only] => Ok(Some(only)),
             [] if self.cards().is_empty() && !self.has_virtual_functions() => Ok(None),
@@ -126,14 +126,14 @@ impl Sysfs {
         !self.with_id(|id| VIRTUAL_FUNCTIONS.contains(id)).is_empty()
     }
 
-    pub(super) fn cards_on_vfio(&self) -> Vec<PciAddress> {
+    pub(crate) fn cards_on_vfio(&self) -> Vec<PciAddress> {
         let mut cards = self.cards();
         cards.retain(|&address| self.link(address, "driver").as_deref() == Some(VFIO_DRIVER));
         cards
     }
 
     /// What to tell someone who named no usable card.
-    pub(super) fn choices(&self) -> String {
+    pub(crate) fn choices(&self) -> String {
         let cards = self.cards();
         let Some(&first) = cards.first() else {
             let but = if self.has_virtual_functions() { ", only virtual functions of one" } else { "" };
@@ -314,7 +314,7 @@ impl PciFunction {
     }
 
     /// Refuses a function that the driver must not, or cannot, take. Gives its IOMMU group.
-    pub(super) fn check(&self) -> Result<String> {
+    pub(crate) fn check(&self) -> Result<String> {
         self.check_identity()?;
         let group = self.iommu_group()?;
         self.check_driver()
@@ -331,7 +331,7 @@ impl fmt::Display for PciFunction {
 }
 
 /// One word of a command that an error suggests.
-pub(super) fn quoted(word: &str) -> String {
+pub(crate) fn quoted(word: &str) -> String {
     shlex::Quoter::new().allow_nul(true).quote(word).unwrap_or_default().into_owned()
 }
 

@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
-use super::smp::{Attribute, PortAttribute};
-use super::{LinkLayer, Port, PortInfo, PortState, UNICAST_LIDS};
+use super::{Port, PortInfo, PortState, UNICAST_LIDS};
 use crate::error::{Result, check_range};
+use crate::fw::smp::{Attribute, PortAttribute};
+use crate::fw::wrong_link_layer;
+use crate::link::LinkLayer;
 
 /// Constant polling of one port has been seen to starve the other of throughput.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const DEFAULT_SUBNET_PREFIX: u64 = 0xfe80 << 48;
 const DEFAULT_PKEY: u16 = 0xffff;
 /// Lane 0 alone, which every neighbour has.
-const ONE_LANE: u8 = 1 << 4;
+const ONE_LANE: u8 = 1;
+const NO_CHANGE: u8 = 0;
 
 impl Port {
     /// Waits until the port has reached `state`, or a later one.
@@ -38,17 +41,26 @@ impl Port {
     /// This is for a port that talks to itself, or is cabled straight to another card, which needs a LID
     /// of its own. A switch forwards nothing without a real manager.
     ///
+    /// A client never changes the port. There this only waits for ACTIVE, and gives the LID that the port has.
+    ///
     /// # Errors
     /// [`Error::Port`](crate::Error::Port) if a manager has configured the port, if it is not ACTIVE within
     /// `timeout`, or if it speaks Ethernet.
     pub fn activate(&self, lid: u16, timeout: Duration) -> Result<PortInfo> {
         check_range("a LID", lid, UNICAST_LIDS)?;
         if self.query()?.link_layer != LinkLayer::InfiniBand {
-            return Err(self.cannot(LinkLayer::InfiniBand));
+            return Err(wrong_link_layer(
+                &*self.context,
+                self.number,
+                self.context.caps().ports,
+                LinkLayer::InfiniBand,
+            ));
+        } else if self.context.is_client {
+            return self.wait_for(PortState::Active, timeout);
         }
-        let start = self.hca.firmware.platform.now();
+        let start = self.context.platform.now();
         self.wait_for(PortState::Init, timeout)?;
-        let left = timeout.saturating_sub(self.hca.firmware.platform.now().saturating_sub(start));
+        let left = timeout.saturating_sub(self.context.platform.now().saturating_sub(start));
         if !self.repeat(left, || self.advance(lid))? {
             return Err(self.problem(format!(
                 "would not become ACTIVE within {timeout:?}; the other end must be armed too, and if it is a \
@@ -82,13 +94,17 @@ impl Port {
         };
         (port.lid, port.manager_lid, port.subnet_prefix) =
             (lid.into(), lid.into(), DEFAULT_SUBNET_PREFIX.into());
-        port.lmc &= !7;
-        port.mtu_and_manager_level = port.max_mtu << 4;
-        port.virtual_lanes = ONE_LANE | port.virtual_lanes & 0xf;
-        port.speeds_and_state = port.speeds_and_state & 0xf0 | next.map_or(0, |state| state as u8);
-        port.speed &= 0xf0;
-        (port.physical_state, port.widths_enabled, port.extended_speeds_enabled) = (0, 0, 0);
-        if port.set(&self.hca.firmware, self.number)? {
+        (port.widths_enabled, port.extended_speeds_enabled) = (NO_CHANGE, NO_CHANGE);
+        let port = port
+            .with_lmc(0_u8)
+            .with_mtu(port.max_mtu())
+            .with_manager_service_level(0_u8)
+            .with_operational_lanes(ONE_LANE)
+            .with_port_state(next.map_or(NO_CHANGE, |state| state as u8))
+            .with_speeds_enabled(NO_CHANGE)
+            .with_physical_state(NO_CHANGE)
+            .with_link_down_default(NO_CHANGE);
+        if port.set(&*self.context, self.number)? {
             log::debug!("port {}: LID {lid}, state {}", self.number, next.unwrap_or(state));
         }
         Ok(false)
@@ -96,7 +112,7 @@ impl Port {
 
     /// Whether `done` said yes in time.
     fn repeat(&self, timeout: Duration, mut done: impl FnMut() -> Result<bool>) -> Result<bool> {
-        let platform = &self.hca.firmware.platform;
+        let platform = &self.context.platform;
         let outcome = platform.wait(timeout, || {
             let done = done()?;
             if !done {
@@ -108,7 +124,7 @@ impl Port {
     }
 
     fn attribute(&self) -> Result<PortAttribute> {
-        PortAttribute::get(&self.hca.firmware, self.number, self.number)
+        PortAttribute::get(&*self.context, self.number, self.number)
     }
 
     fn state(&self) -> Result<PortState> {

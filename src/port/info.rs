@@ -2,52 +2,15 @@
 
 use std::fmt;
 
-use super::setup::QueryPort;
-use super::smp::{Attribute, Guids, NodeInfo, PKeys, PortAttribute};
-use super::{Port, ethernet};
+use super::Port;
 use crate::addresses::{Gid, Mac};
-use crate::error::{Error, Result, check_range};
-
-/// The most payload in one packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[allow(missing_docs, reason = "the names say it")]
-pub enum Mtu {
-    Bytes256 = 1,
-    Bytes512,
-    Bytes1024,
-    Bytes2048,
-    Bytes4096,
-}
-
-impl Mtu {
-    const ALL: [Self; 5] =
-        [Self::Bytes256, Self::Bytes512, Self::Bytes1024, Self::Bytes2048, Self::Bytes4096];
-
-    /// The MTU of exactly this size.
-    ///
-    /// # Errors
-    /// [`Error::Invalid`] if InfiniBand has none.
-    pub fn from_bytes(bytes: u32) -> Result<Self> {
-        let found = Self::ALL.into_iter().find(|mtu| mtu.bytes() == bytes);
-        found.ok_or_else(|| {
-            Error::Invalid(format!("an MTU must be 256, 512, 1024, 2048 or 4096, not {bytes}"))
-        })
-    }
-
-    /// Its size.
-    pub fn bytes(self) -> u32 {
-        128 << self.code()
-    }
-
-    /// InfiniBand's number for it, from 1 to 5.
-    pub fn code(self) -> u8 {
-        self as u8
-    }
-
-    pub(crate) fn from_code(code: u8) -> Self {
-        Self::ALL[usize::from(code.clamp(1, 5)) - 1]
-    }
-}
+#[cfg(doc)]
+use crate::error::Error;
+use crate::error::{Result, check_range};
+use crate::fw::QueryPort;
+use crate::fw::smp::{Attribute, Guids, NodeInfo, PKeys, PortAttribute};
+use crate::link::{LinkLayer, Mtu};
+use crate::owner::EthernetPort;
 
 /// How far a port is from carrying traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -89,19 +52,10 @@ pub enum PhysicalState {
     Other(u8),
 }
 
-/// What a port speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum LinkLayer {
-    /// InfiniBand.
-    InfiniBand,
-    /// Ethernet, with RoCE.
-    Ethernet,
-}
-
 /// A port at one moment.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_port_attr")]
 pub struct PortInfo {
     /// What it speaks.
     pub link_layer: LinkLayer,
@@ -143,7 +97,7 @@ const EXTENDED_SPEEDS: u32 = 1 << 14;
 
 impl PortAttribute {
     pub(super) fn state(&self) -> PortState {
-        match self.speeds_and_state & 0xf {
+        match self.port_state() {
             2 => PortState::Init,
             3 => PortState::Armed,
             4 | 5 => PortState::Active,
@@ -152,9 +106,8 @@ impl PortAttribute {
     }
 
     fn lane_gbps(&self) -> f32 {
-        let extended =
-            if self.capabilities.get() & EXTENDED_SPEEDS == 0 { 0 } else { self.extended_speed >> 4 };
-        match (extended, self.speed >> 4) {
+        let extended = if self.capabilities.get() & EXTENDED_SPEEDS == 0 { 0 } else { self.extended_speed() };
+        match (extended, self.speed()) {
             // The firmware reports a stale speed while the link is down.
             _ if self.state() == PortState::Down => 2.5,
             (1, _) => 14.0,
@@ -186,7 +139,7 @@ impl Port {
     /// [`Error::OutOfRange`] beyond the table, or a failed command.
     pub fn pkey(&self, index: u8) -> Result<u16> {
         let index = check_range("a P_Key index", index, 0..=127)?;
-        Ok(PKeys::get(&self.hca.firmware, self.number, index / 32)?.keys[usize::from(index % 32)].get())
+        Ok(PKeys::get(&*self.context, self.number, index / 32)?.keys[usize::from(index % 32)].get())
     }
 
     /// The place of `pkey`'s partition in the port's table. Full membership is preferred to limited.
@@ -197,7 +150,7 @@ impl Port {
         const FULL_MEMBER: u16 = 1 << 15;
         let mut keys = Vec::new();
         for block in 0..4 {
-            keys.extend(PKeys::get(&self.hca.firmware, self.number, block)?.keys.map(|key| key.get()));
+            keys.extend(PKeys::get(&*self.context, self.number, block)?.keys.map(|key| key.get()));
         }
         let place = |wanted| keys.iter().position(|&key| key == wanted && key & !FULL_MEMBER != 0);
         let absent =
@@ -210,12 +163,12 @@ impl Port {
     /// # Errors
     /// [`Error::OutOfRange`] beyond the table, [`Error::Port`] for an empty entry, or a failed command.
     pub fn gid(&self, index: u8) -> Result<Gid> {
-        let (channel, index) = (&self.hca.firmware, check_range("a GID index", index, 0..=127)?);
+        let (commands, index) = (&*self.context, check_range("a GID index", index, 0..=127)?);
         if self.link_layer() == LinkLayer::Ethernet {
             return Ok(self.roce_address(index)?.gid);
         }
-        let prefix = PortAttribute::get(channel, self.number, self.number)?.subnet_prefix.to_bytes();
-        let guid = Guids::get(channel, self.number, index / 8)?.guids[usize::from(index % 8)];
+        let prefix = PortAttribute::get(commands, self.number, self.number)?.subnet_prefix.to_bytes();
+        let guid = Guids::get(commands, self.number, index / 8)?.guids[usize::from(index % 8)];
         let empty = || self.problem(format!("has no GID at index {index}"));
         (guid != [0; 8]).then(|| Gid(zerocopy::transmute!([prefix, guid]))).ok_or_else(empty)
     }
@@ -225,10 +178,10 @@ impl Port {
     /// # Errors
     /// If a command fails.
     pub fn query(&self) -> Result<PortInfo> {
-        let channel = &self.hca.firmware;
-        let hardware = self.hardware()?;
+        let commands = &*self.context;
+        let hardware = QueryPort::get(commands, self.number)?;
         let up = hardware.link_is_up();
-        let (roce, (width, lane_gbps)) = (self.ethernet().ok(), hardware.ethernet_lanes());
+        let (roce, (width, lane_gbps)) = (self.context.ethernet(self.number), hardware.ethernet_lanes());
         let ethernet = PortInfo {
             link_layer: LinkLayer::Ethernet,
             can_infiniband: hardware.can(LinkLayer::InfiniBand),
@@ -243,7 +196,7 @@ impl Port {
             guid: 0,
             subnet_prefix: 0,
             max_mtu: Mtu::Bytes4096,
-            active_mtu: roce.map_or(Mtu::Bytes256, ethernet::active_mtu),
+            active_mtu: roce.map_or(Mtu::Bytes256, EthernetPort::active_mtu),
             capability_mask: 0,
             width,
             lane_gbps,
@@ -251,11 +204,11 @@ impl Port {
         if roce.is_some() || !ethernet.can_infiniband {
             return Ok(ethernet);
         }
-        let port = PortAttribute::get(channel, self.number, self.number)?;
+        let port = PortAttribute::get(commands, self.number, self.number)?;
         Ok(PortInfo {
             link_layer: LinkLayer::InfiniBand,
             state: port.state(),
-            physical_state: match port.physical_state >> 4 {
+            physical_state: match port.physical_state() {
                 1 => PhysicalState::Sleep,
                 2 => PhysicalState::Polling,
                 3 => PhysicalState::Disabled,
@@ -265,14 +218,14 @@ impl Port {
                 other => PhysicalState::Other(other),
             },
             lid: port.lid.get(),
-            lmc: port.lmc & 7,
+            lmc: port.lmc(),
             manager_lid: port.manager_lid.get(),
-            manager_service_level: port.mtu_and_manager_level & 0xf,
+            manager_service_level: port.manager_service_level(),
             mac: None,
-            guid: NodeInfo::get(channel, self.number, 0)?.port_guid.get(),
+            guid: NodeInfo::get(commands, self.number, 0)?.port_guid.get(),
             subnet_prefix: port.subnet_prefix.get(),
-            max_mtu: Mtu::from_code(port.max_mtu & 0xf),
-            active_mtu: Mtu::from_code(port.mtu_and_manager_level >> 4),
+            max_mtu: Mtu::from_code(port.max_mtu()),
+            active_mtu: Mtu::from_code(port.mtu()),
             capability_mask: port.capabilities.get(),
             width: [1, 4, 8, 12, 2].get(port.width.trailing_zeros() as usize).copied().unwrap_or(0),
             lane_gbps: port.lane_gbps(),

@@ -1,20 +1,20 @@
 //! Ports: their link state, their addresses, and taking them to ACTIVE.
+//!
+//! Linux: `mlx4_ib_query_port`, and `port.c`. Notes: `docs/hw-notes.md#ports`.
 
 mod activate;
 mod ethernet;
 mod info;
-mod setup;
-mod smp;
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-pub use info::{LinkLayer, Mtu, PhysicalState, PortInfo, PortState};
-pub(crate) use smp::NodeInfo;
+pub use info::{PhysicalState, PortInfo, PortState};
 
-use crate::cmd::Capabilities;
+use crate::context::Context;
 use crate::error::{Error, Result, check_range};
-use crate::hca::Hca;
+use crate::fw::Capabilities;
+use crate::link::LinkLayer;
 
 /// The rest are "none", multicast and the permissive LID.
 pub(crate) const UNICAST_LIDS: RangeInclusive<u16> = 1..=0xbfff;
@@ -29,13 +29,13 @@ pub(crate) fn check_port(number: u8, caps: &Capabilities) -> Result<u8> {
 /// On InfiniBand it stops at INIT, until a subnet manager or [`Port::activate`] gives it a LID.
 #[derive(Clone)]
 pub struct Port {
-    hca: Arc<Hca>,
+    context: Arc<Context>,
     number: u8,
 }
 
 impl Port {
-    pub(crate) fn new(hca: &Arc<Hca>, number: u8) -> Result<Self> {
-        Ok(Self { hca: hca.clone(), number: check_port(number, &hca.caps)? })
+    pub(crate) fn new(context: &Arc<Context>, number: u8) -> Result<Self> {
+        Ok(Self { context: context.clone(), number: check_port(number, context.caps())? })
     }
 
     /// Its number, from 1.
@@ -45,7 +45,7 @@ impl Port {
 
     /// What it speaks.
     pub fn link_layer(&self) -> LinkLayer {
-        if self.hca.ethernet(self.number).is_some() { LinkLayer::Ethernet } else { LinkLayer::InfiniBand }
+        if self.context.ethernet(self.number).is_some() { LinkLayer::Ethernet } else { LinkLayer::InfiniBand }
     }
 
     fn problem(&self, problem: impl Into<String>) -> Error {

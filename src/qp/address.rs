@@ -3,7 +3,7 @@
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::route::{GlobalRoute, Hop, WITH_GRH, ethernet_hop};
+use super::route::{GlobalRoute, Hop, ethernet_hop};
 use crate::addresses::Gid;
 use crate::error::{Result, check_range};
 use crate::ids::Qpn;
@@ -12,33 +12,32 @@ use crate::port::check_port;
 
 layout! {
     pub(super) struct AddressVector[32] {
-        /// The port in bits 25:24. The card compares the PD with the QP's.
-        0x00 => port_and_pd: U32,
-        0x05 => flags: u8,
+        /// The card compares the PD with the QP's.
+        0x00 => U32 { has_vlan[29], port[25:24], pd[23:0] },
+        0x05 => u8 { has_grh[7] },
         0x06 => lid: U16,
         0x09 => source_gid_index: u8,
         0x0b => hop_limit: u8,
-        /// The service level in bits 31:28, or on Ethernet 31:29. The traffic class is in 27:20.
-        0x0c => level_and_class: U32,
+        /// On Ethernet, the service level is twice the priority.
+        0x0c => U32 { service_level[31:28], traffic_class[27:20] },
         0x10 => gid: [u8; 16],
     }
 }
 
-const HAS_VLAN: u32 = 1 << 29;
 /// On Ethernet the card still tells multicast by the LID.
 const ANY_MULTICAST_LID: u16 = 0xc000;
 
 layout! {
     /// On InfiniBand it is zero.
     pub(super) struct EthernetAddress[8] {
-        /// The priority in bits 15:13, above the VLAN.
-        0x00 => tag: U16,
+        0x00 => U16 { priority[15:13], vlan[11:0] },
         0x02 => mac: [u8; 6],
     }
 }
 
-/// Where an [`AddressHandle`] leads.
+/// The attributes of an [`AddressHandle`].
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "ibv_ah_attr")]
 pub struct AddressConfig {
     lid: u16,
     port: u8,
@@ -62,12 +61,13 @@ impl AddressConfig {
     }
 }
 
-/// The way to another port, or to a multicast group. The card keeps nothing for it: it is copied into each send.
+/// The address of another port, or of a multicast group. The card keeps nothing for it: it is copied into each send.
 #[derive(Clone, Copy)]
+#[doc(alias("ah", "ibv_ah"))]
 pub struct AddressHandle(pub(super) AddressVector, pub(super) EthernetAddress);
 
 impl AddressHandle {
-    /// Makes a way for the QPs of `pd`.
+    /// Creates an address handle for the QPs of `pd`.
     ///
     /// # Errors
     /// [`OutOfRange`](crate::Error::OutOfRange) for a port, LID, service level or GID index that cannot exist, and
@@ -75,28 +75,29 @@ impl AddressHandle {
     pub fn new(pd: &ProtectionDomain, config: AddressConfig) -> Result<Self> {
         let AddressConfig { lid, port, service_level, global_route: route } = config;
         let (mut vector, mut ethernet) = (AddressVector::new_zeroed(), EthernetAddress::new_zeroed());
-        vector.port_and_pd.set(u32::from(check_port(port, &pd.hca().caps)?) << 24 | pd.number());
-        if let Some(Hop { mac, vlan, priority, .. }) = ethernet_hop(pd.hca(), port, route, service_level)? {
-            vector.level_and_class.set(u32::from(priority) << 29);
+        vector.set_port(check_port(port, pd.context().caps())?);
+        vector.set_pd(pd.number());
+        if let Some(Hop { mac, vlan, priority, .. }) = ethernet_hop(pd.context(), port, route, service_level)?
+        {
+            vector.set_service_level(2 * priority);
             vector.lid.set(if route.is_some_and(|route| route.gid.is_multicast()) {
                 ANY_MULTICAST_LID
             } else {
                 0
             });
-            vector.port_and_pd |= U32::new(vlan.map_or(0, |_| HAS_VLAN));
-            ethernet.tag.set(vlan.map_or(0, |(id, _)| u16::from(priority) << 13 | id));
+            if let Some((id, _)) = vlan {
+                vector.set_has_vlan(true);
+                ethernet = ethernet.with_priority(priority).with_vlan(id);
+            }
             ethernet.mac = mac.0;
         } else {
             vector.lid.set(check_range("a destination's LID", lid, 1..=0xfffe)?);
-            vector
-                .level_and_class
-                .set(u32::from(check_range("a service level", service_level, 0..=15)?) << 28);
+            vector.set_service_level(check_range("a service level", service_level, 0..=15)?);
         }
         if let Some(route) = route {
-            let GlobalRoute { gid, source_index, hop_limit, .. } = route.checked()?;
-            (vector.flags, vector.source_gid_index, vector.hop_limit, vector.gid) =
-                (WITH_GRH, source_index, hop_limit, gid.0);
-            vector.level_and_class |= U32::new(route.class_word());
+            let GlobalRoute { gid, source_index, hop_limit, traffic_class, .. } = route.checked()?;
+            (vector.source_gid_index, vector.hop_limit, vector.gid) = (source_index, hop_limit, gid.0);
+            vector = vector.with_has_grh(true).with_traffic_class(traffic_class);
         }
         Ok(Self(vector, ethernet))
     }
@@ -106,7 +107,7 @@ impl AddressHandle {
         self.0.lid.get()
     }
 
-    /// One QP at the end of this way, which takes datagrams with `qkey`.
+    /// One QP at this address, which takes datagrams with `qkey`.
     #[inline(always)]
     pub fn qp(&self, qpn: Qpn, qkey: u32) -> DatagramAddress<'_> {
         DatagramAddress { handle: self, qpn, qkey }

@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::GlobalRoute;
 use crate::ids::Qpn;
+use crate::link::Mtu;
 use crate::mr::RemoteAccess;
-use crate::port::Mtu;
 
 /// The state of a queue pair. The card can move a QP to [`Error`](QpState::Error) at any moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -50,23 +50,36 @@ impl fmt::Display for QpState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the setter of the same name documents each field")]
+#[doc(alias = "ibv_qp_attr")]
 pub struct QpAttributes {
+    #[doc(alias = "dlid")]
     pub remote_lid: Option<u16>,
+    #[doc(alias = "dest_qp_num")]
     pub remote_qpn: Option<Qpn>,
     pub port: u8,
     pub pkey_index: u8,
+    #[doc(alias = "path_mtu")]
     pub mtu: Mtu,
     pub service_level: u8,
+    #[doc(alias = "sq_psn")]
     pub send_psn: u32,
+    #[doc(alias = "rq_psn")]
     pub receive_psn: u32,
+    #[doc(alias = "timeout")]
     pub ack_timeout: u8,
+    #[doc(alias = "retry_cnt")]
     pub retries: u8,
+    #[doc(alias = "rnr_retry")]
     pub rnr_retries: u8,
+    #[doc(alias = "min_rnr_timer")]
     pub rnr_timer: u8,
     pub force_loopback: bool,
     pub global_route: Option<GlobalRoute>,
+    #[doc(alias = "qp_access_flags")]
     pub remote_access: RemoteAccess,
+    #[doc(alias = "max_rd_atomic")]
     pub reads_outstanding: u8,
+    #[doc(alias = "max_dest_rd_atomic")]
     pub reads_served: u8,
     pub qkey: u32,
 }

@@ -16,6 +16,7 @@ pub(crate) trait Controlled {
 /// SRQ belong to that SRQ, and are still delivered. One that was half received when its QP was dropped or reset
 /// completes as flushed, so the SRQ loses no buffer.
 #[expect(private_bounds, reason = "the trait is sealed")]
+#[doc(alias("qp", "ibv_qp"))]
 pub trait QueuePair: Controlled {
     /// The number that the peer connects to.
     fn number(&self) -> Qpn {
@@ -27,7 +28,7 @@ pub trait QueuePair: Controlled {
     /// # Errors
     /// As for [`QueuePair::modify`]. A QP that was in the reset state is then put back there.
     fn connect(&mut self, attributes: &QpAttributes) -> Result<()> {
-        let was_reset = self.control().state() == QpState::Reset;
+        let was_reset = self.control().state()? == QpState::Reset;
         let states = [QpState::Init, QpState::ReadyToReceive, QpState::ReadyToSend];
         let outcome = states.into_iter().try_for_each(|state| self.modify(state, attributes));
         if let (Err(_), true) = (&outcome, was_reset) {
@@ -56,6 +57,7 @@ pub trait QueuePair: Controlled {
     /// [`Invalid`](crate::Error::Invalid) for any other change or a missing attribute,
     /// [`OutOfRange`](crate::Error::OutOfRange) for a bad one, and [`Command`](crate::Error::Command) if the card refuses,
     /// as it does once it has moved the QP to the error state. The QP is then unchanged.
+    #[doc(alias = "ibv_modify_qp")]
     fn modify(&mut self, to: QpState, attributes: &QpAttributes) -> Result<()> {
         self.change(to, attributes)
     }
@@ -81,6 +83,7 @@ pub trait QueuePair: Controlled {
     ///
     /// # Errors
     /// If the command fails.
+    #[doc(alias = "ibv_query_qp")]
     fn query(&self) -> Result<QpStatus> {
         self.control().query()
     }

@@ -3,39 +3,32 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use super::context::{RingShape, Rings};
-use super::receive_queue::{self, ReceiveQueue, ReceiveQueueConfig, Source};
+use super::context::Fixed;
+use super::receive_queue::{self, Origin, ReceiveQueue, ReceiveQueueConfig};
 use super::request::Payload;
 use super::send_queue::{SendQueue, Shape};
 use super::{
-    Control, QpAttributes, QpState, Receives, Role, SendQueueConfig, SendRequest, Transport, opcode, wqe,
+    Control, QpAttributes, QpState, Receives, Role, SendQueueConfig, SendRequest, Service, Transport, opcode,
 };
-use crate::dma::{PAGE, Record, WorkRing};
+use crate::context::{BlueFlame, Object, Parent, Uar, pages_of};
+use crate::dma::{DoorbellRecord, PAGE};
 use crate::error::{Error, PostError, Result};
-use crate::hca::Hca;
-use crate::icm::Number;
-use crate::ledger::{CqHandle, Queue, Receiver, Route};
+use crate::ids::Srqn;
 use crate::mr::{Destination, FastRegion, Pending, Piece, ProtectionDomain, RemoteAddress};
+use crate::owner::{Kind, Spec};
+use crate::srq::SrqHandle;
 use crate::sync::lock;
+use crate::wq::{CqHandle, Queue, Receiver, Route, SrqUser};
 
-/// The rings of a QP that has no queues. Linux gives it a send ring all the same, and this is that ring.
-pub(crate) fn idle_rings(hca: &Hca) -> Result<Rings> {
-    const STRIDE: usize = 32;
-    let send = RingShape { slots: (PAGE / STRIDE) as u32, stride: STRIDE };
-    let (memory, mtt) = hca.ring_memory(PAGE)?;
-    wqe::invalidate(&mut WorkRing::<STRIDE>::new(memory, 0, send.slots, STRIDE));
-    Ok(Rings { mtt, send, receive: None })
-}
-
-/// What a new QP is made from.
-pub(crate) struct Plan<'a> {
+/// What a new QP is made from, like verbs' `ibv_qp_init_attr`.
+pub(crate) struct QpInit<'a> {
     pub(crate) pd: &'a ProtectionDomain,
     pub(crate) cq: &'a CqHandle,
     pub(crate) role: Role,
     pub(crate) sends: SendQueueConfig,
     pub(crate) receives: Option<Receives<'a>>,
-    /// For QP0 and QP1, whose numbers are fixed.
-    pub(crate) number: Option<Number>,
+    /// For QP0 and QP1, whose numbers are fixed: the place among them.
+    pub(crate) special_qp: Option<u8>,
 }
 
 /// Requests for fast regions, by their place in the send queue.
@@ -50,16 +43,34 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    pub(crate) fn new(plan: Plan<'_>) -> Result<Self> {
-        let Plan { pd, cq, role, sends, receives, number } = plan;
-        let (hca, source) = (pd.hca(), receives.map(|receives| receives.0));
-        let shape = Shape::new(sends, role, &hca.caps)?;
-        let own = match source {
-            Some(Source::Own { cq, config: ReceiveQueueConfig { depth, max_buffers } }) => Some((
+    /// For the QPs that both send and receive.
+    pub(super) fn two_way(
+        service: Service,
+        pd: &ProtectionDomain,
+        cq: &CqHandle,
+        receives: Receives<'_>,
+        sends: SendQueueConfig,
+    ) -> Result<Self> {
+        Self::new(QpInit {
+            pd,
+            cq,
+            role: Role::two_way(service),
+            sends,
+            receives: Some(receives),
+            special_qp: None,
+        })
+    }
+
+    pub(crate) fn new(init: QpInit<'_>) -> Result<Self> {
+        let QpInit { pd, cq, role, sends, receives, special_qp } = init;
+        let (device, origin) = (pd.context(), receives.map(|receives| receives.0));
+        let shape = Shape::new(sends, role, device.caps())?;
+        let own = match origin {
+            Some(Origin::Own { cq, config: ReceiveQueueConfig { depth, max_buffers } }) => Some((
                 cq,
                 depth,
-                receive_queue::shape(depth, max_buffers, &hca.caps)?,
-                Record::alone(&hca.firmware.dma)?,
+                receive_queue::shape(depth, max_buffers, device.caps())?,
+                DoorbellRecord::alone(&device.dma)?,
             )),
             _ => None,
         };
@@ -71,33 +82,48 @@ impl Queues {
             .map_or((0, false), |(receive, _)| (receive.bytes(), receive.stride > shape.ring.stride));
         let (send_offset, receive_offset) =
             if receives_first { (receive_bytes, 0) } else { (0, shape.ring.bytes()) };
-        let (memory, mtt) = hca.ring_memory(shape.ring.bytes() + receive_bytes)?;
+        let memory = device.dma.allocate_pages(shape.ring.bytes() + receive_bytes)?;
 
-        let mut control = Control::new(pd, cq, role, number, Rings { mtt, send: shape.ring, receive })?;
-        let registrations = sends.fast_registration.then(|| control.allow_fast_registration());
-        let (own_uar, blueflame) = hca.uars.blueflame().unzip();
-        let uar = own_uar.as_ref().unwrap_or(&cq.0.uar);
-        control.ring_at(uar);
-        let sends = SendQueue::new(
-            memory.clone(),
-            send_offset,
-            shape,
-            uar.send_doorbell()?,
-            blueflame,
-            control.qpn(),
-        );
-        control.sends = Some(cq.attach(
-            Queue::Sender(control.qpn()),
-            Route::Sender(sends.ledger.clone()),
-            shape.depth.into(),
-        )?);
+        let mut fixed = Fixed::new(role, pd.number(), cq.number(), shape.ring);
+        fixed.receive_ring = receive.as_ref().map(|(shape, record)| (*shape, record.iova()));
+        (fixed.fast_registration, fixed.is_qp0) =
+            (sends.fast_registration, matches!(special_qp, Some(0 | 1)));
+        // The send CQ comes first: the QP rings its doorbell in that CQ's page, unless it gets a BlueFlame register.
+        let mut parents: Vec<Arc<dyn Parent>> = vec![cq.0.clone(), pd.0.clone()];
+        match origin {
+            Some(Origin::Own { cq, .. }) => {
+                fixed.receive_cqn = cq.number();
+                parents.push(cq.0.clone());
+            }
+            Some(Origin::Shared(srq)) => {
+                (fixed.srqn, fixed.receive_cqn) =
+                    (Some(plain_srqn(srq)?.get()), srq.0.attachment.cq.number());
+                parents.push(srq.0.clone());
+            }
+            None => {}
+        }
+        let blueflame = device.bar2.blueflame.is_some();
+        let spec = Spec { special_qp, blueflame, ..Spec::new(Kind::Qp, pages_of(&memory, PAGE)) };
+        let mut object = Object::new(device, spec, parents)?;
+        let registrations = sends.fast_registration.then(Arc::default);
+        object.hold((memory.clone(), receive, registrations.clone()));
+
+        let (doorbell, blueflame) = (Uar::of(&object).send_doorbell()?, BlueFlame::of(&object));
+        let mut control = Control::new(object, fixed);
+        let (qpn, takes_datagrams) = (control.qpn(), role.is_datagram());
+        let sends = SendQueue::new(memory.clone(), send_offset, shape, doorbell, blueflame, qpn);
+        control.sends =
+            Some(cq.attach(Queue::Sender(qpn), Route::Sender(sends.wr_ids.clone()), shape.depth.into())?);
         let mut queues = Self { sends, receives: None, registrations, control };
         if let Some((cq, depth, shape, record)) = own {
             let queue = ReceiveQueue::new(memory, receive_offset, shape, depth, record);
-            queues.control.receive_on(cq, own_route(&queue, role), depth)?;
+            queues.control.receives =
+                Some(cq.attach(Queue::Receiver(qpn), own_route(&queue, role), depth.into())?);
             queues.receives = Some(queue);
-        } else if let Some(Source::Shared(srq)) = source {
-            queues.control.receive_from(srq)?;
+        } else if let Some(Origin::Shared(srq)) = origin {
+            let route = Route::Receiver(Receiver::Srq(SrqUser { srqn: srq.number(), takes_datagrams }));
+            // The SRQ has claimed the room already.
+            queues.control.receives = Some(srq.0.attachment.cq.attach(Queue::Receiver(qpn), route, 0)?);
         }
         Ok(queues)
     }
@@ -113,10 +139,10 @@ impl Queues {
             self.control
                 .sends
                 .iter()
-                .for_each(|member| member.restart(Route::Sender(self.sends.ledger.clone())));
-            if let (Some(queue), Some(member)) = (&mut self.receives, &self.control.receives) {
+                .for_each(|attachment| attachment.restart(Route::Sender(self.sends.wr_ids.clone())));
+            if let (Some(queue), Some(attachment)) = (&mut self.receives, &self.control.receives) {
                 queue.restart();
-                member.restart(own_route(queue, self.control.role()));
+                attachment.restart(own_route(queue, self.control.role()));
             }
         }
         Ok(())
@@ -137,20 +163,20 @@ impl Queues {
     }
 
     #[inline(always)]
-    pub(crate) fn post_receive(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
-        self.receives.as_mut().ok_or(PostError::NoReceiveQueue)?.post(token, buffers)
+    pub(crate) fn post_receive(&mut self, wr_id: u64, buffers: &[Destination]) -> Result<(), PostError> {
+        self.receives.as_mut().ok_or(PostError::NoReceiveQueue)?.post(wr_id, buffers)
     }
 
     pub(super) fn register(
         &mut self,
-        token: u64,
+        wr_id: u64,
         fast: &mut FastRegion,
         piece: Piece<'_>,
     ) -> Result<RemoteAddress> {
         self.release_registrations();
         let (binding, mut pending, registration) =
-            fast.prepare(self.control.object(), self.control.qpn(), piece)?;
-        let request = SendRequest::new(token, opcode::REGISTER, Payload::Register(&binding), None);
+            fast.prepare(&self.control.object, self.control.qpn(), piece)?;
+        let request = SendRequest::new(wr_id, opcode::REGISTER, Payload::Register(&binding), None);
         let (registrations, index) = self.post_for_region(&request)?;
         fast.commit(&binding);
         pending.hold(registration);
@@ -158,11 +184,11 @@ impl Queues {
         Ok(binding.remote)
     }
 
-    pub(super) fn invalidate(&mut self, token: u64, fast: &FastRegion) -> Result<()> {
+    pub(super) fn invalidate(&mut self, wr_id: u64, fast: &FastRegion) -> Result<()> {
         self.release_registrations();
-        let pending = fast.prepare_invalidation(self.control.object(), self.control.qpn())?;
+        let pending = fast.prepare_invalidation(&self.control.object, self.control.qpn())?;
         let request =
-            SendRequest::new(token, opcode::INVALIDATE, Payload::Invalidate { key: fast.key() }, None);
+            SendRequest::new(wr_id, opcode::INVALIDATE, Payload::Invalidate { key: fast.key() }, None);
         let (registrations, index) = self.post_for_region(&request)?;
         lock(&registrations).push_back((index, pending));
         Ok(())
@@ -180,7 +206,7 @@ impl Queues {
     /// Lets go of what completed requests for fast regions were holding.
     pub(crate) fn release_registrations(&self) {
         let Some(mut waiting) = self.registrations.as_deref().map(lock) else { return };
-        while let Some(succeeded) = waiting.front().and_then(|&(index, _)| self.sends.ledger.verdict(index)) {
+        while let Some(succeeded) = waiting.front().and_then(|&(index, _)| self.sends.wr_ids.verdict(index)) {
             waiting.pop_front().into_iter().filter(|_| succeeded).for_each(|(_, pending)| pending.succeed());
         }
     }
@@ -192,8 +218,18 @@ impl Drop for Queues {
     }
 }
 
+fn plain_srqn(srq: &SrqHandle) -> Result<Srqn> {
+    match srq.0.attachment.queue {
+        Queue::PlainSrq(srqn) => Ok(srqn),
+        _ => Err(Error::Invalid(format!(
+            "SRQ {} is an XRC SRQ, which only XRC targets deliver to",
+            srq.number()
+        ))),
+    }
+}
+
 fn own_route(queue: &ReceiveQueue, role: Role) -> Route {
-    Route::Receiver(Receiver::Own { ledger: queue.ledger.clone(), takes_datagrams: role.is_datagram() })
+    Route::Receiver(Receiver::Own { wr_ids: queue.wr_ids.clone(), takes_datagrams: role.is_datagram() })
 }
 
 /// Requests that share one doorbell, which rings when this is dropped.

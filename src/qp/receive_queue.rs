@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use super::context::RingShape;
-use crate::cmd::Capabilities;
-use crate::dma::{DmaBuf, Record, WorkRing, barrier};
+use crate::dma::{DmaBuf, DoorbellRecord, WorkRing, barrier};
 use crate::error::{PostError, Result, check_range};
-use crate::ledger::{CqHandle, OrderedLedger};
-use crate::mr::{Destination, Segment};
+use crate::fw::Capabilities;
+use crate::mr::{Destination, Sge};
 use crate::srq::SrqHandle;
+use crate::wq::{CqHandle, WrIds};
 
 /// Where a QP's receives come from.
 #[derive(Clone, Copy, Debug)]
-pub struct Receives<'a>(pub(super) Source<'a>);
+pub struct Receives<'a>(pub(super) Origin<'a>);
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Source<'a> {
+pub(super) enum Origin<'a> {
     Shared(&'a SrqHandle),
     Own { cq: &'a CqHandle, config: ReceiveQueueConfig },
 }
@@ -48,14 +48,14 @@ impl From<u32> for ReceiveQueueConfig {
 impl<'a> Receives<'a> {
     /// From a queue of the QP's own, whose receives complete on `cq`.
     pub fn own(cq: &'a impl AsRef<CqHandle>, config: impl Into<ReceiveQueueConfig>) -> Self {
-        Self(Source::Own { cq: cq.as_ref(), config: config.into() })
+        Self(Origin::Own { cq: cq.as_ref(), config: config.into() })
     }
 }
 
 /// From a plain SRQ, and on that SRQ's CQ.
 impl<'a, T: AsRef<SrqHandle>> From<&'a T> for Receives<'a> {
     fn from(srq: &'a T) -> Self {
-        Self(Source::Shared(srq.as_ref()))
+        Self(Origin::Shared(srq.as_ref()))
     }
 }
 
@@ -64,17 +64,17 @@ pub(super) fn shape(depth: u32, max_buffers: u32, caps: &Capabilities) -> Result
     check_range("the buffers in one receive", max_buffers, 1..=caps.max_buffers)?;
     Ok(RingShape {
         slots: depth.next_power_of_two(),
-        stride: max_buffers.next_power_of_two() as usize * Segment::BYTES,
+        stride: max_buffers.next_power_of_two() as usize * Sge::BYTES,
     })
 }
 
 pub(super) struct ReceiveQueue {
-    ring: WorkRing<{ Segment::BYTES }>,
-    pub(super) ledger: Arc<OrderedLedger>,
-    record: Record,
+    ring: WorkRing<{ Sge::BYTES }>,
+    pub(super) wr_ids: Arc<WrIds>,
+    record: DoorbellRecord,
     /// How many receives have been posted since the last reset.
     head: u32,
-    /// Posting needs no look at the ledger until `head` gets here.
+    /// Posting needs no look at `wr_ids` until `head` gets here.
     limit: u32,
     depth: u32,
     /// Whether the card has the QP.
@@ -87,32 +87,32 @@ impl ReceiveQueue {
         offset: usize,
         shape: RingShape,
         depth: u32,
-        record: Record,
+        record: DoorbellRecord,
     ) -> Self {
         let ring = WorkRing::new(memory, offset, shape.slots, shape.stride);
-        let ledger = Arc::new(OrderedLedger::new(shape.slots, 0));
-        Self { ring, ledger, record, head: 0, limit: 0, depth, is_open: false }
+        let wr_ids = Arc::new(WrIds::new(shape.slots, 0));
+        Self { ring, wr_ids, record, head: 0, limit: 0, depth, is_open: false }
     }
 
-    /// Starts afresh, with a new ledger. The card must have let go of the QP.
+    /// Starts afresh,. The card must have let go of the QP.
     pub(super) fn restart(&mut self) {
-        self.ledger = Arc::new(OrderedLedger::new(self.ring.slots().count(), self.ledger.outstanding()));
+        self.wr_ids = Arc::new(WrIds::new(self.ring.wqes().count(), self.wr_ids.outstanding()));
         (self.head, self.limit, self.is_open) = (0, 0, false);
         self.record.set(0);
     }
 
     #[inline(always)]
-    pub(super) fn post(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
-        let (index, mut slots) = (self.head, self.ring.slots());
-        let limit = slots.stride() / Segment::BYTES;
+    pub(super) fn post(&mut self, wr_id: u64, buffers: &[Destination]) -> Result<(), PostError> {
+        let (index, mut slots) = (self.head, self.ring.wqes());
+        let limit = slots.stride() / Sge::BYTES;
         if buffers.len() > limit {
             return Err(PostError::TooManyBuffers { limit: limit as u32 });
         } else if index == self.limit {
-            self.limit = self.ledger.find_room(self.depth, self.is_open)?;
+            self.limit = self.wr_ids.find_room(self.depth, self.is_open)?;
         }
         self.head = index.wrapping_add(1);
-        self.ledger.post(index, token);
-        Segment::write_scatter_list(&mut slots.get(index), 0, buffers);
+        self.wr_ids.post(index, wr_id);
+        Sge::write_scatter_list(&mut slots.get(index), 0, buffers);
         // There is no doorbell. The card reads a WQE as soon as the count covers it.
         barrier::after_writes();
         self.record.set(index.wrapping_add(1) & 0xffff);

@@ -23,13 +23,14 @@ pub(super) enum Payload<'a> {
 /// No opcode: a combination that does not exist.
 pub(super) const NONSENSE: u8 = 0xff;
 
-/// One request for a send queue. It is signaled unless told otherwise.
+/// One request for a send queue. It is signaled unless told otherwise. Its token is verbs' `wr_id`.
 ///
 /// A combination that does not exist, such as a read with immediate data, is refused when it is posted.
 #[derive(Clone, Copy, Debug)]
 #[must_use = "a request does nothing until it is posted"]
+#[doc(alias("wr", "ibv_send_wr"))]
 pub struct SendRequest<'a> {
-    pub(super) token: u64,
+    pub(super) wr_id: u64,
     pub(super) opcode: u8,
     pub(super) payload: Payload<'a>,
     pub(super) remote: Option<RemoteAddress>,
@@ -42,8 +43,8 @@ pub struct SendRequest<'a> {
 
 impl<'a> SendRequest<'a> {
     #[inline(always)]
-    pub(super) fn new(token: u64, opcode: u8, payload: Payload<'a>, remote: Option<RemoteAddress>) -> Self {
-        Self { token, opcode, payload, remote, word: 0, signaled: true, solicited: false, fenced: false }
+    pub(super) fn new(wr_id: u64, opcode: u8, payload: Payload<'a>, remote: Option<RemoteAddress>) -> Self {
+        Self { wr_id, opcode, payload, remote, word: 0, signaled: true, solicited: false, fenced: false }
     }
 
     /// Exactly as in rdma-core's `mlx4_post_send`: inline data, a read, or a write of no bytes. Those need nothing
@@ -116,12 +117,12 @@ impl<'a> SendRequest<'a> {
         Self { opcode, word, ..self }
     }
 
-    /// Makes a send also end the access that the peer gave under `key` with a [`FastRegion`](crate::FastRegion).
+    /// Makes a send also end the access that the peer gave under `rkey` with a [`FastRegion`](crate::FastRegion).
     /// This driver lets no other key be invalidated from afar.
     #[inline(always)]
-    pub fn invalidate(self, key: u32) -> Self {
+    pub fn invalidate(self, rkey: u32) -> Self {
         let opcode = if matches!(self.opcode, SEND | SEND_INVALIDATE) { SEND_INVALIDATE } else { NONSENSE };
-        Self { opcode, word: key, ..self }
+        Self { opcode, word: rkey, ..self }
     }
 
     /// Sets whether success gives a completion; failure always does. An unsignaled request keeps its place in

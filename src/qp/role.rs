@@ -14,8 +14,6 @@ pub(crate) enum Service {
 #[derive(Clone, Copy)]
 pub(crate) struct Role {
     pub(crate) service: Service,
-    /// Added to the QP's number. Only the low bits choose the context, and the card echoes the rest.
-    pub(crate) number_tag: u32,
     /// It sends requests that are acknowledged.
     pub(crate) requester: bool,
     /// It acknowledges them.
@@ -25,7 +23,7 @@ pub(crate) struct Role {
 impl Role {
     pub(crate) const fn two_way(service: Service) -> Self {
         let reliable = matches!(service, Service::Rc);
-        Self { service, number_tag: 0, requester: reliable, responder: reliable }
+        Self { service, requester: reliable, responder: reliable }
     }
 
     pub(super) fn is_reliable(self) -> bool {

@@ -1,16 +1,13 @@
-//! The global part of a way to another port: GIDs, and on Ethernet what they imply.
+//! The global part of an address vector: GIDs, and on Ethernet what they imply.
 
 use crate::addresses::{Gid, Mac, RoceVersion};
+use crate::context::Context;
 use crate::error::{Error, Result, check_range};
-use crate::hca::Hca;
-use crate::sync::lock;
-
-/// In an address vector's flags, and in a QP's path.
-pub(super) const WITH_GRH: u8 = 0x80;
 
 /// What puts a global route header (GRH) in a packet. Multicast needs one, and so does every packet on Ethernet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "ibv_global_route")]
 pub struct GlobalRoute {
     /// The peer's GID, or a multicast group's.
     pub gid: Gid,
@@ -24,7 +21,7 @@ pub struct GlobalRoute {
     pub mac: Option<Mac>,
 }
 
-/// What a route comes to on Ethernet.
+/// The Ethernet header that a route needs.
 pub(super) struct Hop {
     pub(super) mac: Mac,
     pub(super) version: RoceVersion,
@@ -53,27 +50,21 @@ impl GlobalRoute {
     pub(super) fn checked(self) -> Result<Self> {
         check_range("a GID index", self.source_index, 0..=127).map(|_| self)
     }
-
-    /// With the flow label, which stays zero.
-    pub(super) fn class_word(self) -> u32 {
-        u32::from(self.traffic_class) << 20
-    }
 }
 
 /// `None` on InfiniBand.
 pub(super) fn ethernet_hop(
-    hca: &Hca,
+    device: &Context,
     port: u8,
     route: Option<GlobalRoute>,
     service_level: u8,
 ) -> Result<Option<Hop>> {
-    let Some(ethernet) = hca.ethernet(port) else { return Ok(None) };
+    let Some(ethernet) = device.ethernet(port) else { return Ok(None) };
     let problem = |problem: String| Error::Port { port, problem };
     let GlobalRoute { gid, source_index, mac, .. } =
         route.ok_or_else(|| problem("is Ethernet, so its peers need a global route".into()))?.checked()?;
-    let tables = lock(&ethernet.tables);
-    let source = tables.gids[usize::from(source_index)];
-    let source = source.ok_or_else(|| problem(format!("has no GID at index {source_index}")))?;
+    let tables = device.owner.roce_tables(port)?;
+    let source = tables.address(port, source_index)?;
     let is_ipv4 = |gid| std::net::IpAddr::from(gid).is_ipv4();
     if source.version == RoceVersion::V2 && is_ipv4(source.gid) != is_ipv4(gid) {
         return Err(problem(format!("cannot reach {gid} from {}: only one is IPv4", source.gid)));

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use super::context::RingShape;
 use super::request::Payload;
-use super::wqe::{self, BLOCK};
+use super::wqe::{self, BLOCK, ControlSegment};
 use super::{Role, SendRequest, Transport};
-use crate::cmd::Capabilities;
+use crate::context::BlueFlame;
 use crate::dma::{DmaBuf, WorkRing, barrier};
 use crate::error::{PostError, Result, check_range};
-use crate::hca::BlueFlame;
+use crate::fw::Capabilities;
 use crate::ids::Qpn;
-use crate::ledger::OrderedLedger;
-use crate::mr::Segment;
+use crate::mr::Sge;
 use crate::platform::Doorbell;
+use crate::wq::WrIds;
 
 /// How far the card may read ahead of the last posted WQE.
 const PREFETCH_BYTES: usize = 2048;
@@ -28,6 +28,7 @@ const fn headroom(stride: usize) -> u32 {
 
 /// The size of a send queue.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias("ibv_qp_cap", "max_send_wr", "max_send_sge", "max_inline_data"))]
 pub struct SendQueueConfig {
     depth: u32,
     max_buffers: u32,
@@ -68,7 +69,7 @@ impl Shape {
         let largest = caps.max_send_wqe_bytes.min(LARGEST_WQE);
         let overhead = if role.is_datagram() { wqe::DATAGRAM_OVERHEAD } else { wqe::CONNECTED_OVERHEAD };
         let data = |bytes: usize| bytes.min(largest).saturating_sub(overhead);
-        let buffers = |bytes: usize| caps.max_buffers.min((data(bytes) / Segment::BYTES) as u32);
+        let buffers = |bytes: usize| caps.max_buffers.min((data(bytes) / Sge::BYTES) as u32);
         let inline = |bytes: usize| wqe::max_inline(data(bytes)) as u32;
         let depth = check_range("a send queue's depth", config.depth, 1..=caps.max_send_depth)?;
         check_range("the buffers in one send", config.max_buffers, 1..=buffers(largest))?;
@@ -90,10 +91,10 @@ impl Shape {
 
 pub(super) struct SendQueue {
     ring: WorkRing<BLOCK>,
-    pub(super) ledger: Arc<OrderedLedger>,
+    pub(super) wr_ids: Arc<WrIds>,
     /// How many requests have been posted since the last reset.
     pub(super) head: u32,
-    /// Posting needs no look at the ledger until `head` gets here.
+    /// Posting needs no look at `wr_ids` until `head` gets here.
     limit: u32,
     headroom: u32,
     /// Whether the QP's state lets it take requests.
@@ -115,11 +116,11 @@ impl SendQueue {
     ) -> Self {
         let mut ring = WorkRing::new(memory, offset, shape.ring.slots, shape.ring.stride);
         wqe::invalidate(&mut ring);
-        let ledger = Arc::new(OrderedLedger::new(shape.ring.slots, 0));
-        let (headroom, doorbell_value) = (headroom(shape.ring.stride), qpn.get() << 8);
+        let wr_ids = Arc::new(WrIds::new(shape.ring.slots, 0));
+        let (headroom, doorbell_value) = (headroom(shape.ring.stride), ControlSegment::QPN.place(qpn.get()));
         Self {
             ring,
-            ledger,
+            wr_ids,
             head: 0,
             limit: 0,
             headroom,
@@ -131,10 +132,10 @@ impl SendQueue {
         }
     }
 
-    /// Starts afresh, with a new ledger. The card must have let go of the QP.
+    /// Starts afresh,. The card must have let go of the QP.
     pub(super) fn restart(&mut self) {
         wqe::invalidate(&mut self.ring);
-        self.ledger = Arc::new(OrderedLedger::new(self.shape.ring.slots, self.ledger.outstanding()));
+        self.wr_ids = Arc::new(WrIds::new(self.shape.ring.slots, self.wr_ids.outstanding()));
         (self.head, self.limit, self.is_open) = (0, 0, false);
     }
 
@@ -161,13 +162,13 @@ impl SendQueue {
                 return Err(PostError::InlineTooLong { limit: max_inline });
             }
             _ if self.head == self.limit => {
-                self.limit = self.ledger.find_room(self.shape.depth, self.is_open)?
+                self.limit = self.wr_ids.find_room(self.shape.depth, self.is_open)?
             }
             _ => {}
         }
-        let (index, mut slots) = (self.head, self.ring.slots());
+        let (index, mut slots) = (self.head, self.ring.wqes());
         self.head = index.wrapping_add(1);
-        self.ledger.post(index, request.token);
+        self.wr_ids.post(index, request.wr_id);
         let second_lap = index & slots.count() != 0;
         wqe::write(&mut slots.get(index), request, transport, second_lap);
         if slots.stride() > BLOCK {
@@ -184,7 +185,7 @@ impl SendQueue {
         {
             std::hint::cold_path();
             let index = self.head.wrapping_sub(1);
-            if wqe::push(&mut self.ring.slots().get(index), register, self.doorbell_value, index) {
+            if wqe::push(&mut self.ring.wqes().get(index), register, self.doorbell_value, index) {
                 return;
             }
         }

@@ -12,26 +12,46 @@ use zerocopy::big_endian::{U32, U64};
 use super::address::{AddressVector, EthernetAddress};
 use super::request::Payload;
 use super::{DatagramAddress, SendRequest, opcode};
-use crate::dma::{PAGE, Slot, WorkRing};
-use crate::hca::BlueFlame;
-use crate::mr::{Binding, Segment};
+use crate::context::BlueFlame;
+use crate::dma::{PAGE, WorkRing, Wqe};
+use crate::mr::{Binding, Rights, Sge};
 
 layout! {
-    /// Starts every WQE.
-    struct ControlSegment[16] {
-        0x00 => owner_and_opcode: U32,
-        /// Of the whole WQE, in units of 16 bytes, in the low 6 bits. The fence is bit 6.
-        0x04 => size: U32,
-        /// The low byte. The rest is the transport's.
-        0x08 => flags: U32,
+    /// Starts every WQE. Only BlueFlame needs the WQE's index and its QP. The size is in units of 16 bytes.
+    pub(crate) struct ControlSegment[16] {
+        0x00 => U32 { owner[31], wqe_index[23:8], opcode[7:0] },
+        0x04 => U32 { qpn[31:8], fence[6], size[5:0] },
+        0x08 => U32 { remote_srqn[31:8], flags[7:0] },
         0x0c => immediate: U32,
+    }
+}
+
+const OWNER_WORD: usize = 0x00;
+const SIZE_WORD: usize = 0x04;
+const FLAGS_WORD: usize = 0x08;
+
+bitflags::bitflags! {
+    struct SendFlags: u8 {
+        const SOLICITED = 1 << 1;
+        /// It takes both bits.
+        const SIGNALED = 3 << 2;
+        /// Later requests wait for this one.
+        const STRONG_ORDER = 1 << 7;
+    }
+}
+
+layout! {
+    /// For QP0 and QP1, the second half of the control segment.
+    pub(crate) struct MlxSegment[8] {
+        0x00 => U32 { on_vl15[17], from_permissive_lid[16], service_level[11:8] },
+        0x04 => U32 { remote_lid[31:16] },
     }
 }
 
 layout! {
     struct RemoteSegment[16] {
         0x00 => address: U64,
-        0x08 => key: U32,
+        0x08 => rkey: U32,
     }
 }
 
@@ -53,8 +73,7 @@ layout! {
 
 layout! {
     struct RegisterSegment[48] {
-        /// In bits 31:27.
-        0x00 => rights: U32,
+        0x00 => U32 { rights[31:27] },
         0x04 => key: U32,
         0x08 => page_list: U64,
         0x10 => start: U64,
@@ -78,17 +97,9 @@ pub(super) const CONNECTED_OVERHEAD: usize = CONTROL + size_of::<RemoteSegment>(
 /// The same for a datagram. A management packet's headers and checksum take as much.
 pub(super) const DATAGRAM_OVERHEAD: usize = CONTROL + size_of::<DatagramSegment>();
 
-const OWNER: u32 = 1 << 31;
-const FENCE: u32 = 1 << 6;
-const SOLICITED: u32 = 1 << 1;
-/// It takes both bits.
-const SIGNALED: u32 = 3 << 2;
-/// Later requests wait for this one.
-const STRONG_ORDER: u32 = 1 << 7;
-const SIZE_MASK: u8 = 0x3f;
 const STAMP: u32 = u32::MAX;
 
-pub(super) type Wqe<'a> = Slot<'a, BLOCK>;
+pub(super) type SendWqe<'a> = Wqe<'a, BLOCK>;
 
 /// What a kind of QP adds to a request.
 #[derive(Clone, Copy)]
@@ -101,8 +112,7 @@ pub(crate) enum Transport<'a> {
     Datagram(DatagramAddress<'a>),
     /// For QP0 and QP1, software builds the packet's headers.
     Management {
-        flags: u32,
-        lid: u16,
+        route: MlxSegment,
         headers: &'a [u8; 28],
     },
 }
@@ -128,16 +138,17 @@ pub(super) fn max_inline(data_bytes: usize) -> usize {
 /// Writes a request that fits, and hands it to the card. `second_lap` is the owner bit.
 #[inline(always)]
 pub(super) fn write(
-    wqe: &mut Wqe<'_>,
+    wqe: &mut SendWqe<'_>,
     request: &SendRequest<'_>,
     transport: &Transport<'_>,
     second_lap: bool,
 ) {
     let (mut at, mut word) = (CONTROL, request.word);
-    let mut flags =
-        if request.signaled { SIGNALED } else { 0 } | if request.solicited { SOLICITED } else { 0 };
+    let (mut flags, mut transport_flags) = (SendFlags::empty(), 0);
+    flags.set(SendFlags::SIGNALED, request.signaled);
+    flags.set(SendFlags::SOLICITED, request.solicited);
     match *transport {
-        Transport::Reliable { flags: more } => flags |= more,
+        Transport::Reliable { flags } => transport_flags = flags,
         Transport::Unreliable => {}
         Transport::Datagram(DatagramAddress { handle, qpn, qkey }) => {
             wqe.put(at + offset_of!(DatagramSegment, vector), &handle.0);
@@ -148,15 +159,16 @@ pub(super) fn write(
             wqe.put(at + offset_of!(DatagramSegment, ethernet), &handle.1);
             at += size_of::<DatagramSegment>();
         }
-        Transport::Management { flags: more, lid, headers } => {
-            (flags, word) = (flags | more, u32::from(lid) << 16);
+        Transport::Management { route, headers } => {
+            let route: [U32; 2] = zerocopy::transmute!(route);
+            [transport_flags, word] = route.map(U32::get);
             at = write_inline(wqe, at, headers);
         }
     }
     if let Some(remote) = request.remote {
         wqe.put(at + offset_of!(RemoteSegment, address), &U64::new(remote.address));
         // With the reserved dword after it, where an earlier request may have left something.
-        wqe.put(at + offset_of!(RemoteSegment, key), &U64::new(u64::from(remote.key) << 32));
+        wqe.put(at + offset_of!(RemoteSegment, rkey), &U64::new(u64::from(remote.key) << 32));
         at += size_of::<RemoteSegment>();
     }
     let mut end = write_payload(wqe, at, &request.payload);
@@ -165,19 +177,20 @@ pub(super) fn write(
         end = write_inline(wqe, end, &[0; 4]);
     }
     if matches!(request.payload, Payload::Register(_) | Payload::Invalidate { .. }) {
-        flags |= STRONG_ORDER;
+        flags |= SendFlags::STRONG_ORDER;
     }
-    let size = end.div_ceil(UNIT) as u32 | if request.fenced { FENCE } else { 0 };
-    wqe.put(offset_of!(ControlSegment, size), &U32::new(size));
-    wqe.put(offset_of!(ControlSegment, flags), &U32::new(flags));
+    let size =
+        ControlSegment::SIZE.place(end.div_ceil(UNIT) as u32) | ControlSegment::FENCE.place(request.fenced);
+    wqe.put(SIZE_WORD, &U32::new(size));
+    wqe.put(FLAGS_WORD, &U32::new(transport_flags | ControlSegment::FLAGS.place(flags.bits())));
     wqe.put(offset_of!(ControlSegment, immediate), &U32::new(word));
-    let owner = if second_lap { OWNER } else { 0 };
-    wqe.commit(offset_of!(ControlSegment, owner_and_opcode), owner | u32::from(request.opcode));
+    let owner = ControlSegment::OWNER.place(second_lap);
+    wqe.commit(OWNER_WORD, owner | ControlSegment::OPCODE.place(request.opcode));
 }
 
 /// Gives the offset after it.
 #[inline(always)]
-fn write_payload(wqe: &mut Wqe<'_>, at: usize, payload: &Payload<'_>) -> usize {
+fn write_payload(wqe: &mut SendWqe<'_>, at: usize, payload: &Payload<'_>) -> usize {
     match *payload {
         Payload::Gather(buffers) => write_list(wqe, at, buffers, |buffer| buffer.0),
         Payload::Scatter(buffers) => write_list(wqe, at, buffers, |buffer| buffer.0),
@@ -189,13 +202,12 @@ fn write_payload(wqe: &mut Wqe<'_>, at: usize, payload: &Payload<'_>) -> usize {
         }
         Payload::Register(&Binding { remote, len, access, page_list }) => {
             let segment = RegisterSegment {
-                rights: (access.with_local_rights() << 27).into(),
                 key: remote.key.into(),
                 page_list: page_list.into(),
                 start: remote.address.into(),
                 length: len.into(),
                 log_page_size: PAGE.ilog2().into(),
-                ..RegisterSegment::new_zeroed()
+                ..RegisterSegment::new_zeroed().with_rights(Rights::from(access).bits())
             };
             wqe.put(at, &segment);
             at + size_of_val(&segment)
@@ -209,42 +221,41 @@ fn write_payload(wqe: &mut Wqe<'_>, at: usize, payload: &Payload<'_>) -> usize {
 
 /// Last to first, so that the segment that starts a block follows the rest of that block.
 #[inline(always)]
-fn write_list<T>(wqe: &mut Wqe<'_>, start: usize, buffers: &[T], segment: impl Fn(&T) -> Segment) -> usize {
+fn write_list<T>(wqe: &mut SendWqe<'_>, start: usize, buffers: &[T], segment: impl Fn(&T) -> Sge) -> usize {
     for (index, buffer) in buffers.iter().enumerate().rev() {
-        let at = start + index * Segment::BYTES;
+        let at = start + index * Sge::BYTES;
         segment(buffer).write(wqe, at, at.is_multiple_of(BLOCK));
     }
-    start + buffers.len() * Segment::BYTES
+    start + buffers.len() * Sge::BYTES
 }
 
 /// An inline segment may not cross into the next block, so each block gets one of its own.
 #[inline(always)]
-fn write_inline(wqe: &mut Wqe<'_>, mut at: usize, mut bytes: &[u8]) -> usize {
+fn write_inline(wqe: &mut SendWqe<'_>, mut at: usize, mut bytes: &[u8]) -> usize {
     while !bytes.is_empty() {
         let (piece, rest) = bytes.split_at(bytes.len().min(BLOCK - at % BLOCK - INLINE_HEADER));
         wqe.put(at + INLINE_HEADER, piece);
-        wqe.commit(at, Segment::INLINE | piece.len() as u32);
+        wqe.commit(at, Sge::INLINE | piece.len() as u32);
         (at, bytes) = (at + INLINE_HEADER + piece.len(), rest);
     }
     at
 }
 
 #[inline(always)]
-fn used_bytes(wqe: &Wqe<'_>) -> usize {
-    usize::from(wqe.get::<u8>(offset_of!(ControlSegment, flags) - 1) & SIZE_MASK) * UNIT
+fn used_bytes(wqe: &SendWqe<'_>) -> usize {
+    ControlSegment::SIZE.of(wqe.get::<U32>(SIZE_WORD).get()) as usize * UNIT
 }
 
 /// Pushes a posted WQE into the card, and says whether it fitted.
 ///
 /// The register belongs to no QP and no slot, so the WQE must name both. As in rdma-core, the ring's copy does too.
 #[inline(never)]
-pub(super) fn push(wqe: &mut Wqe<'_>, register: &mut BlueFlame, qpn_word: u32, index: u32) -> bool {
+pub(super) fn push(wqe: &mut SendWqe<'_>, register: &mut BlueFlame, qpn_word: u32, index: u32) -> bool {
     let bytes = used_bytes(wqe).next_multiple_of(BLOCK);
     if !register.holds(bytes) {
         return false;
     }
-    let (first, second) = (offset_of!(ControlSegment, owner_and_opcode), offset_of!(ControlSegment, size));
-    for (at, bits) in [(second, qpn_word), (first, (index & 0xffff) << 8)] {
+    for (at, bits) in [(SIZE_WORD, qpn_word), (OWNER_WORD, ControlSegment::WQE_INDEX.place(index as u16))] {
         wqe.commit(at, wqe.get::<U32>(at).get() | bits);
     }
     register.write(bytes, |at| wqe.get(at));
@@ -253,7 +264,7 @@ pub(super) fn push(wqe: &mut Wqe<'_>, register: &mut BlueFlame, qpn_word: u32, i
 
 /// Makes the later blocks of a used WQE invalid again, before the card can prefetch them.
 #[inline(always)]
-pub(super) fn stamp(wqe: &mut Wqe<'_>) {
+pub(super) fn stamp(wqe: &mut SendWqe<'_>) {
     let used = used_bytes(wqe);
     let mut at = BLOCK;
     while at < used {
@@ -262,14 +273,20 @@ pub(super) fn stamp(wqe: &mut Wqe<'_>) {
     }
 }
 
+/// A slot that the card takes as not yet posted, for a ring that is never used.
+pub(crate) fn unused_slot() -> [u8; 32] {
+    let control = ControlSegment::new_zeroed().with_owner(true);
+    zerocopy::transmute!([control, ControlSegment::new_zeroed()])
+}
+
 /// Makes every slot look like a leftover of the lap before the first. Needed before each RST2INIT_QP.
 pub(super) fn invalidate<const MIN: usize>(ring: &mut WorkRing<MIN>) {
-    let mut slots = ring.slots();
+    let mut slots = ring.wqes();
     let stride = slots.stride();
     for index in 0..slots.count() {
         let mut wqe = slots.get(index);
-        wqe.put(offset_of!(ControlSegment, size), &U32::new(0));
+        wqe.put(SIZE_WORD, &U32::new(0));
         (BLOCK..stride).step_by(BLOCK).for_each(|at| wqe.commit(at, STAMP));
-        wqe.commit(offset_of!(ControlSegment, owner_and_opcode), OWNER);
+        wqe.commit(OWNER_WORD, ControlSegment::OWNER.mask);
     }
 }

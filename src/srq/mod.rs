@@ -2,6 +2,8 @@
 //!
 //! An SRQ is not a ring but a linked list that the card follows, from each WQE to the one it names. It has
 //! no doorbell register: software counts its posts in a record in host memory.
+//!
+//! Linux: `srq.c`; rdma-core: `mlx4_post_srq_recv`. Notes: `docs/hw-notes.md#work-queues`.
 
 mod context;
 mod owned;

@@ -4,15 +4,15 @@
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::context::Plan;
-use super::repost::{OwnedList, Posting, new_id, repost_dropped};
+use super::context::SrqInit;
+use super::repost::{Batch, OwnedList, new_id, repost_dropped};
 use super::wqe::WqeList;
 use super::{Scope, SrqHandle};
 use crate::dma::{CACHE_LINE, DmaBuf};
 use crate::error::{BoundsError, Error, Result, check_range};
 use crate::ids::Srqn;
-use crate::ledger::{CqHandle, SrqLedger};
 use crate::mr::{ProtectionDomain, Region};
+use crate::wq::{BufferId, CqHandle, SrqSlots};
 
 /// The size of an [`OwnedSrq`].
 #[derive(Clone, Copy, Debug)]
@@ -35,22 +35,21 @@ impl OwnedSrqConfig {
 #[derive(Debug)]
 #[must_use = "the message can be read only through its ticket"]
 pub struct Ticket {
-    srq_id: u64,
-    slot: u32,
+    buffer: BufferId,
     len: u32,
 }
 
 impl Ticket {
-    /// For the poller, when the ledger has just ended the slot's receive. So a slot has at most one ticket.
+    /// For the poller, when it has just ended the slot's receive. So a slot has at most one ticket.
     #[inline(always)]
-    pub(crate) fn new(srq_id: u64, slot: u16, len: u32) -> Self {
-        Self { srq_id, slot: slot.into(), len }
+    pub(crate) fn new(buffer: BufferId, len: u32) -> Self {
+        Self { buffer, len }
     }
 
     #[inline(always)]
-    fn spend(self, posting: &mut Posting<'_>) -> Result<(), ForeignTicket> {
+    fn spend(self, post: impl FnOnce(BufferId) -> bool) -> Result<(), ForeignTicket> {
         let ticket = ManuallyDrop::new(self);
-        if !posting.post(ticket.srq_id, ticket.slot) {
+        if !post(ticket.buffer) {
             std::hint::cold_path();
             return Err(ForeignTicket(ManuallyDrop::into_inner(ticket)));
         }
@@ -61,7 +60,7 @@ impl Ticket {
 impl Drop for Ticket {
     #[inline(always)]
     fn drop(&mut self) {
-        repost_dropped(self.srq_id, self.slot);
+        repost_dropped(self.buffer);
     }
 }
 
@@ -102,19 +101,19 @@ impl OwnedSrq {
     /// # Errors
     /// Those of [`Srq::new`](crate::Srq::new) and [`Region::new`].
     pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, config: OwnedSrqConfig) -> Result<Self> {
-        Self::create(pd, cq.as_ref(), Scope::Plain, config)
+        Self::create(pd, cq.as_ref(), Scope::plain(pd), config)
     }
 
     pub(crate) fn create(
         pd: &ProtectionDomain,
         cq: &CqHandle,
-        scope: Scope<'_>,
+        scope: Scope,
         config: OwnedSrqConfig,
     ) -> Result<Self> {
-        let plan = Plan::new(pd, cq, scope, config.depth, 1)?;
-        let limit = pd.hca().caps.max_message_bytes;
+        let init = SrqInit::new(pd, cq, scope, config.depth, 1)?;
+        let limit = pd.context().caps().max_message_bytes;
         let buffer_bytes = check_range("a receive buffer's size in bytes", config.buffer_bytes, 1..=limit)?;
-        let depth = plan.depth;
+        let depth = init.depth;
         // The spare slot has a buffer too: a repost makes the spare the last posted WQE, and itself the spare.
         let region = Region::new(pd, buffer_offset(depth + 1, buffer_bytes))?;
         let srq_id = new_id();
@@ -125,15 +124,16 @@ impl OwnedSrq {
                     &[region.destination(buffer_offset(slot, buffer_bytes), buffer_bytes as usize)?],
                 );
             }
-            let list = OwnedList::new(srq_id, list);
+            let list = OwnedList::new(srq_id, list, pd.context().platform.clone());
             let address = list.address();
             Ok((list, address))
         };
-        let (mut list, handle) = plan.create(SrqLedger::for_owned(depth, srq_id), Some(&region), fill)?;
-        let mut posting = list.start_posting();
-        (1..=depth).for_each(|successor| _ = posting.post(srq_id, successor));
-        posting.announce();
-        drop(posting);
+        let (mut list, handle) = init.create(SrqSlots::for_owned(depth, srq_id), Some(&region), fill)?;
+        let mut batch = list.batch();
+        (1..=depth as u16)
+            .flat_map(|successor| BufferId::new(srq_id, successor))
+            .for_each(|buffer| _ = batch.post(buffer));
+        drop(batch);
         let buffers = Buffers { handle, srq_id, bytes_each: buffer_bytes, memory: region.memory.clone() };
         Ok(Self { list, buffers: Box::new(buffers) })
     }
@@ -173,12 +173,12 @@ impl OwnedSrq {
     #[allow(unsafe_code)]
     pub fn payload<'a>(&'a self, ticket: &'a Ticket) -> Result<&'a [u8]> {
         let (len, &Buffers { srq_id, bytes_each, ref memory, .. }) = (ticket.len as usize, &*self.buffers);
-        if ticket.srq_id != srq_id {
+        if ticket.buffer.srq_id() != srq_id {
             return Err(Error::Invalid(FOREIGN_TICKET.into()));
         } else if ticket.len > bytes_each {
             return Err(BoundsError { offset: 0, len, size: bytes_each as usize }.into());
         }
-        let start = memory.at(buffer_offset(ticket.slot, bytes_each), len);
+        let start = memory.at(buffer_offset(ticket.buffer.slot().into(), bytes_each), len);
         // SAFETY: `self` keeps the bytes mapped. Only the card writes them, and only while the slot is
         // posted. The slot's one ticket shows that it has completed, and is borrowed, so it cannot be
         // spent or dropped to post the slot again.
@@ -191,18 +191,13 @@ impl OwnedSrq {
     /// If the ticket is another SRQ's.
     #[inline(always)]
     pub fn repost(&mut self, ticket: Ticket) -> Result<(), ForeignTicket> {
-        let mut posting = self.list.start_posting();
-        ticket.spend(&mut posting)?;
-        posting.announce();
-        Ok(())
+        ticket.spend(|buffer| self.list.post(buffer))
     }
 
     /// Starts a run of reposts that the card is told of together.
     #[inline(always)]
     pub fn batch(&mut self) -> RepostBatch<'_> {
-        let mut posting = self.list.start_posting();
-        posting.proof_against_leaks();
-        RepostBatch(posting)
+        RepostBatch(self.list.batch())
     }
 }
 
@@ -221,7 +216,7 @@ impl AsRef<SrqHandle> for OwnedSrq {
 debug_by!(OwnedSrq: number);
 
 /// Reposts that reach the card when this is dropped. If it is leaked, its SRQ takes no more tickets.
-pub struct RepostBatch<'a>(Posting<'a>);
+pub struct RepostBatch<'a>(Batch<'a>);
 
 impl std::fmt::Debug for RepostBatch<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -236,13 +231,6 @@ impl RepostBatch<'_> {
     /// As there. The batch's earlier reposts stand.
     #[inline(always)]
     pub fn repost(&mut self, ticket: Ticket) -> Result<(), ForeignTicket> {
-        ticket.spend(&mut self.0)
-    }
-}
-
-impl Drop for RepostBatch<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.0.announce();
+        ticket.spend(|buffer| self.0.post(buffer))
     }
 }

@@ -1,12 +1,12 @@
-//! The SRQ of verbs: the user posts buffers, each with a token that its completion returns.
+//! The SRQ of verbs: the user posts buffers, each with a token (its `wr_id`) that its completion returns.
 
-use super::context::Plan;
+use super::context::SrqInit;
 use super::wqe::{Appender, WqeList};
 use super::{Scope, SrqHandle};
 use crate::error::{PostError, Result};
 use crate::ids::Srqn;
-use crate::ledger::{CqHandle, SrqLedger};
 use crate::mr::{Destination, ProtectionDomain};
+use crate::wq::{CqHandle, SrqSlots};
 
 /// The size of an [`Srq`].
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +34,7 @@ impl SrqConfig {
 ///
 /// Dropping it discards its completions that have not been polled, and no others. A plain SRQ lives on
 /// until its QPs have been dropped too.
+#[doc(alias = "ibv_srq")]
 pub struct Srq(Box<Parts>);
 
 /// Boxed, so that a table of SRQs is small, and the poller knows where `list` is.
@@ -50,19 +51,19 @@ impl Srq {
     /// [`OutOfRange`](crate::Error::OutOfRange) for a size beyond the card's limits,
     /// [`NoRoomInCq`](crate::Error::NoRoomInCq), [`Exhausted`](crate::Error::Exhausted), or a failed command.
     pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, config: SrqConfig) -> Result<Self> {
-        Self::create(pd, cq.as_ref(), Scope::Plain, config)
+        Self::create(pd, cq.as_ref(), Scope::plain(pd), config)
     }
 
     pub(crate) fn create(
         pd: &ProtectionDomain,
         cq: &CqHandle,
-        scope: Scope<'_>,
+        scope: Scope,
         config: SrqConfig,
     ) -> Result<Self> {
-        let plan = Plan::new(pd, cq, scope, config.depth, config.max_buffers)?;
+        let init = SrqInit::new(pd, cq, scope, config.depth, config.max_buffers)?;
         let parts = Box::<Parts>::new_uninit();
         let place = |list| Ok((list, parts.as_ptr().addr()));
-        let (list, handle) = plan.create(SrqLedger::for_tokens(plan.depth), None, place)?;
+        let (list, handle) = init.create(SrqSlots::for_requests(init.depth), None, place)?;
         Ok(Self(Box::write(parts, Parts { list, handle })))
     }
 
@@ -80,6 +81,7 @@ impl Srq {
     ///
     /// # Errors
     /// If the queue is full, or the list too long.
+    #[doc(alias = "ibv_post_srq_recv")]
     #[inline(always)]
     pub fn post(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
         let mut appender = self.0.list.appender();
@@ -92,7 +94,7 @@ impl Srq {
     #[inline(always)]
     pub fn batch(&mut self) -> ReceiveBatch<'_> {
         let mut appender = self.0.list.appender();
-        appender.proof_against_leaks();
+        appender.guard_against_leak();
         ReceiveBatch(appender)
     }
 }

@@ -4,10 +4,10 @@ use std::mem::offset_of;
 
 use zerocopy::big_endian::U16;
 
-use crate::dma::{Record, Slots, WorkRing, barrier};
+use crate::dma::{DoorbellRecord, WorkRing, Wqes, barrier};
 use crate::error::PostError;
-use crate::ledger::{Poster, SrqLedger};
-use crate::mr::{Destination, Segment};
+use crate::mr::{Destination, Sge};
+use crate::wq::{BufferId, SrqPoster, SrqSlots};
 
 layout! {
     /// Starts every WQE. A scatter list follows.
@@ -16,10 +16,10 @@ layout! {
     }
 }
 
-const MIN_STRIDE: usize = size_of::<Link>() + Segment::BYTES;
+const MIN_STRIDE: usize = size_of::<Link>() + Sge::BYTES;
 
 pub(super) fn stride(buffers: u32) -> usize {
-    (size_of::<Link>() + buffers as usize * Segment::BYTES).next_power_of_two()
+    (size_of::<Link>() + buffers as usize * Sge::BYTES).next_power_of_two()
 }
 
 #[derive(Clone, Copy)]
@@ -34,8 +34,8 @@ struct Position {
 #[repr(C)]
 pub(super) struct WqeList {
     position: Position,
-    ledger: SrqLedger,
-    record: Record,
+    slots: SrqSlots,
+    record: DoorbellRecord,
     ring: WorkRing<MIN_STRIDE>,
 }
 
@@ -43,55 +43,62 @@ const _: () = assert!(size_of::<WqeList>() == 64);
 
 impl WqeList {
     /// Links every WQE to the one after it, and empties its scatter list. The card starts at WQE 0.
-    pub(super) fn new(mut ring: WorkRing<MIN_STRIDE>, record: Record, ledger: SrqLedger) -> Self {
-        let mut slots = ring.slots();
-        let count = slots.count();
+    pub(super) fn new(mut ring: WorkRing<MIN_STRIDE>, record: DoorbellRecord, slots: SrqSlots) -> Self {
+        let mut wqes = ring.wqes();
+        let count = wqes.count();
         for index in 0..count {
-            let mut wqe = slots.get(index);
+            let mut wqe = wqes.get(index);
             wqe.put(offset_of!(Link, next), &U16::new(((index + 1) % count) as u16));
-            for at in (size_of::<Link>()..wqe.len()).step_by(Segment::BYTES) {
-                Segment::END_OF_LIST.write(&mut wqe, at, false);
+            for at in (size_of::<Link>()..wqe.len()).step_by(Sge::BYTES) {
+                Sge::END_OF_LIST.write(&mut wqe, at, false);
             }
         }
-        Self { ring, record, position: Position { next: 0, posted: 0 }, ledger }
+        Self { ring, record, position: Position { next: 0, posted: 0 }, slots }
     }
 
     /// Writes the scatter list of an unposted WQE.
     pub(super) fn fill(&mut self, index: u32, buffers: &[Destination]) {
-        Segment::write_scatter_list(&mut self.ring.slots().get(index), size_of::<Link>(), buffers);
+        Sge::write_scatter_list(&mut self.ring.wqes().get(index), size_of::<Link>(), buffers);
     }
 
     #[inline(always)]
     pub(super) fn appender(&mut self) -> Appender<'_> {
-        let Self { ring, record, position, ledger } = self;
-        Appender { slots: ring.slots(), ledger: ledger.poster(), at: *position, home: position, record }
+        let Self { ring, record, position, slots } = self;
+        Appender { wqes: ring.wqes(), slots: slots.poster(), at: *position, home: position, record }
+    }
+
+    /// For a list whose WQEs have one sge each.
+    #[inline(always)]
+    pub(super) fn appender_of_one_sge(&mut self) -> Appender<'_> {
+        let appender = self.appender();
+        Appender { wqes: appender.wqes.of_least_stride(), ..appender }
     }
 }
 
 /// A run of posts, which keeps its position in registers until it is announced.
 pub(super) struct Appender<'a> {
-    slots: Slots<'a, MIN_STRIDE>,
-    ledger: Poster<'a>,
+    wqes: Wqes<'a, MIN_STRIDE>,
+    slots: SrqPoster<'a>,
     at: Position,
     home: &'a mut Position,
-    record: &'a Record,
+    record: &'a DoorbellRecord,
 }
 
 impl Appender<'_> {
     /// For one that a user holds, and could leak. The list then takes no more posts, where a stale position
     /// would have the card write to buffers that are lent.
     #[inline(always)]
-    pub(super) fn proof_against_leaks(&mut self) {
+    pub(super) fn guard_against_leak(&mut self) {
         self.home.next = u32::MAX;
     }
 
     #[inline(always)]
-    pub(super) fn post(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
-        let limit = (self.slots.stride() - size_of::<Link>()) / Segment::BYTES;
+    pub(super) fn post(&mut self, wr_id: u64, buffers: &[Destination]) -> Result<(), PostError> {
+        let limit = (self.wqes.stride() - size_of::<Link>()) / Sge::BYTES;
         if buffers.len() > 1 && buffers.len() > limit {
             return Err(PostError::TooManyBuffers { limit: limit as u32 });
         }
-        let Some(successor) = self.ledger.post(self.at.next, token) else {
+        let Some(successor) = self.slots.post(self.at.next, wr_id) else {
             std::hint::cold_path();
             return Err(PostError::QueueFull);
         };
@@ -99,12 +106,12 @@ impl Appender<'_> {
         Ok(())
     }
 
-    /// Posts the spare with the buffer that it has, and makes `slot` the spare, if this is SRQ `srq_id`.
+    /// Posts the spare with the buffer that it has, and makes `buffer` the spare, if that is this SRQ's.
     #[inline(always)]
-    pub(super) fn post_owned(&mut self, srq_id: u64, slot: u32) -> bool {
-        let is_ours = self.ledger.post_owned(self.at.next, srq_id);
+    pub(super) fn post_owned(&mut self, buffer: BufferId) -> bool {
+        let is_ours = self.slots.post_owned(self.at.next, buffer);
         if is_ours {
-            self.append(slot, None);
+            self.append(buffer.slot().into(), None);
         }
         is_ours
     }
@@ -112,10 +119,10 @@ impl Appender<'_> {
     /// Counts the next WQE as posted, with `successor` as the one after it, and with `buffers` if they change.
     #[inline(always)]
     fn append(&mut self, successor: u32, buffers: Option<&[Destination]>) {
-        let mut wqe = self.slots.get(self.at.next);
+        let mut wqe = self.wqes.get(self.at.next);
         wqe.put(offset_of!(Link, next), &U16::new(successor as u16));
         if let Some(buffers) = buffers {
-            Segment::write_scatter_list(&mut wqe, size_of::<Link>(), buffers);
+            Sge::write_scatter_list(&mut wqe, size_of::<Link>(), buffers);
         }
         self.at = Position { next: successor, posted: self.at.posted.wrapping_add(1) };
     }

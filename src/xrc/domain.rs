@@ -1,32 +1,54 @@
 //! XRC domains.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use crate::cmd::Features;
+use crate::context::{Context, Object, Parent};
 use crate::error::{Error, Result};
-use crate::hca::{Hca, Object};
-use crate::ledger::CqHandle;
+use crate::fw::Features;
 use crate::mr::ProtectionDomain;
+use crate::owner::{Kind, Memory, Spec};
 
 /// A set of SRQs, and of the targets that may deliver to them.
 ///
 /// A peer that is connected to one of a domain's targets can send to every SRQ of that domain, and to no
-/// other. That is the only check that the card makes. Clones are handles to the same domain.
+/// other. That is the only check that the card makes. Clones are handles to the same domain, and
+/// [other processes](crate::Device::open_xrc_domain) can hold it too. It lives until its last holder has gone.
 #[derive(Clone)]
+#[doc(alias("xrcd", "ibv_xrcd"))]
 pub struct XrcDomain {
     pub(super) object: Arc<Object>,
-    /// A QP's context must name a PD and CQs, though a target uses neither. This PD has no regions.
-    pub(super) target_pd: ProtectionDomain,
-    /// Nothing ever completes here.
-    pub(super) target_cq: CqHandle,
 }
 
 impl XrcDomain {
-    /// Like a PD, a domain is only a number that the card compares.
-    pub(crate) fn new(hca: &Arc<Hca>, target_cq: CqHandle) -> Result<Self> {
-        require_xrc(hca.caps.features)?;
-        let object = Arc::new(Object::new(hca, hca.pools.xrc_domains.allocate()?));
-        Ok(Self { object, target_pd: ProtectionDomain::new(hca)?, target_cq })
+    /// Like a PD, an xrcd is only a number that the card compares.
+    ///
+    /// A QP's context must name a PD and CQs, though a target uses neither. So each domain has a PD with no regions,
+    /// and a CQ on which nothing completes. The owner holds those two for as long as the domain lives.
+    pub(crate) fn new(device: &Arc<Context>, idle_cq: impl FnOnce() -> Result<Object>) -> Result<Self> {
+        require_xrc(device.caps().features)?;
+        let parents: Vec<Arc<dyn Parent>> = vec![Arc::new(idle_cq()?), ProtectionDomain::new(device)?.0];
+        Ok(Self { object: Arc::new(Object::new(device, Spec::new(Kind::Xrcd, Memory::None), parents)?) })
+    }
+
+    /// As in verbs, processes name a domain by a file's inode. `create` makes one if that file has none yet.
+    pub(crate) fn open(
+        device: &Arc<Context>,
+        file: BorrowedFd<'_>,
+        create: impl FnOnce() -> Result<Self>,
+    ) -> Result<Self> {
+        let grant = match device.owner.open_xrcd(file, None)? {
+            Some(grant) => Some(grant),
+            // If another process is faster, this gives that one's, and ours goes again.
+            None => device.owner.open_xrcd(file, Some(create()?.object.handle()))?,
+        };
+        let grant = grant.ok_or_else(|| Error::NotFound("the file has no XRC domain".into()))?;
+        Ok(Self { object: Arc::new(Object::granted(device, grant, Vec::new())) })
+    }
+
+    /// The numbers of the CQ and the PD that its targets name.
+    pub(super) fn target_cq_and_pd(&self) -> (u32, u32) {
+        self.object.grant.parents.first_chunk().map_or((0, 0), |&[cqn, pd]| (cqn, pd))
     }
 
     /// The domain's number.

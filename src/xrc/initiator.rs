@@ -3,24 +3,25 @@
 use super::domain::require_xrc;
 use crate::error::{PostError, Result};
 use crate::ids::Srqn;
-use crate::ledger::CqHandle;
 use crate::mr::ProtectionDomain;
 use crate::qp::{
-    Batch, Control, Controlled, Plan, QpAttributes, QpState, QueuePair, Queues, Role, SendQueueConfig,
-    SendRequest, Service, Transport,
+    Batch, Control, ControlSegment, Controlled, QpAttributes, QpInit, QpState, QueuePair, Queues, Role,
+    SendQueueConfig, SendRequest, Service, Transport,
 };
+use crate::wq::CqHandle;
 
-const INITIATOR: Role = Role { service: Service::Xrc, number_tag: 0, requester: true, responder: false };
+const INITIATOR: Role = Role { service: Service::Xrc, requester: true, responder: false };
 
 /// The one difference from an RC WQE: the remote srqn, above the flags in the control segment's third dword.
 /// Every kind of request needs it.
 #[inline(always)]
 fn address(srqn: Srqn) -> Transport<'static> {
-    Transport::Reliable { flags: srqn.get() << 8 }
+    Transport::Reliable { flags: ControlSegment::REMOTE_SRQN.place(srqn.get()) }
 }
 
 /// Sends to any SRQ in the domain of the [`XrcTarget`](crate::XrcTarget) that it is connected to. See
 /// [`QueuePair`] for connecting it. It receives nothing.
+#[doc(alias("IBV_QPT_XRC_SEND", "xrc_ini"))]
 pub struct XrcInitiator(Queues);
 
 impl XrcInitiator {
@@ -30,8 +31,8 @@ impl XrcInitiator {
     /// [`OutOfRange`](crate::Error::OutOfRange) for a size beyond the card's limits,
     /// [`NoRoomInCq`](crate::Error::NoRoomInCq), or [`Exhausted`](crate::Error::Exhausted).
     pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, sends: SendQueueConfig) -> Result<Self> {
-        require_xrc(pd.hca().caps.features)?;
-        Queues::new(Plan { pd, cq: cq.as_ref(), role: INITIATOR, sends, receives: None, number: None })
+        require_xrc(pd.context().caps().features)?;
+        Queues::new(QpInit { pd, cq: cq.as_ref(), role: INITIATOR, sends, receives: None, special_qp: None })
             .map(Self)
     }
 

@@ -16,6 +16,9 @@
 //! 3. `target`: a QP of service type 6 with the domain in its context, and bit 23 set in its number.
 //! 4. `initiator`: a QP of service type 6 that puts the remote srqn in each WQE.
 //! 5. `table`: the poller recognises an XRC receive by that bit 23, and finds the SRQ by the srqn in the CQE.
+//!
+//! Linux: `mlx4_ib_alloc_xrcd`, and `MLX4_IB_QPT_XRC_TGT` in `qp.c`; rdma-core: `mlx4_find_xsrq`.
+//! Notes: `docs/hw-notes.md#xrc`.
 
 mod domain;
 mod initiator;

@@ -6,11 +6,20 @@
 
 use super::XrcDomain;
 use crate::error::Result;
-use crate::ledger::CqHandle;
 use crate::mr::ProtectionDomain;
 use crate::srq::{OwnedSrq, OwnedSrqConfig, Scope, Srq, SrqConfig};
+use crate::wq::{CqHandle, Queue};
 
 impl XrcDomain {
+    fn scope(&self, cq: &CqHandle) -> Scope {
+        Scope {
+            domain: Some(self.object.clone()),
+            xrcd: self.number(),
+            cqn: cq.number(),
+            queue: Queue::XrcSrq,
+        }
+    }
+
     /// Creates an SRQ in this domain, with buffers from the regions of `pd` and completions on `cq`.
     ///
     /// Stop its senders before dropping it: a send to an SRQ that is gone breaks the connection that
@@ -19,7 +28,7 @@ impl XrcDomain {
     /// # Errors
     /// Those of [`Srq::new`].
     pub fn srq(&self, pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, config: SrqConfig) -> Result<Srq> {
-        Srq::create(pd, cq.as_ref(), Scope::Xrc(&self.object), config)
+        Srq::create(pd, cq.as_ref(), self.scope(cq.as_ref()), config)
     }
 
     /// Like [`XrcDomain::srq`], for an SRQ that owns its buffers.
@@ -32,6 +41,6 @@ impl XrcDomain {
         cq: &impl AsRef<CqHandle>,
         config: OwnedSrqConfig,
     ) -> Result<OwnedSrq> {
-        OwnedSrq::create(pd, cq.as_ref(), Scope::Xrc(&self.object), config)
+        OwnedSrq::create(pd, cq.as_ref(), self.scope(cq.as_ref()), config)
     }
 }

@@ -6,10 +6,10 @@
 use super::TARGET_BIT;
 use crate::error::BadCompletion;
 use crate::ids::{Qpn, Srqn};
-use crate::ledger::{Returner, Taken};
 use crate::table::Table;
+use crate::wq::{SrqCompleter, Taken};
 
-/// The SRQ that a *receive* CQE names, if it is an XRC receive. `dword2` is the CQE's third dword.
+/// The SRQ that a *receive* CQE names, if it is an XRC receive. `rqpn_or_srqn` is from the CQE's third dword.
 ///
 /// Polling and cleaning must both ask here. In any other CQE that dword is a datagram's sender or is
 /// reserved, and may equal an srqn by chance.
@@ -17,26 +17,25 @@ use crate::table::Table;
 /// The layout of an *error* CQE calls the dword reserved too, but rdma-core has always read the srqn there. So does
 /// this: otherwise each bad message would cost an SRQ one buffer for good.
 #[inline(always)]
-pub(crate) fn receiving_srq(qpn: Qpn, dword2: u32) -> Option<Srqn> {
-    (qpn.get() & TARGET_BIT != 0).then(|| Srqn::from_word(dword2))
+pub(crate) fn receiving_srq(qpn: Qpn, rqpn_or_srqn: u32) -> Option<Srqn> {
+    (qpn.get() & TARGET_BIT != 0).then(|| Srqn::from_word(rqpn_or_srqn))
 }
 
 /// The SRQs that report to one CQ, by srqn. Only that CQ's poller uses it, so it needs no lock.
 #[derive(Default)]
-pub(crate) struct SrqTable(Table<Returner>);
+pub(crate) struct SrqTable(Table<SrqCompleter>);
 
 impl SrqTable {
     /// Adds an SRQ, or with `None` removes it.
-    pub(crate) fn set(&mut self, srqn: Srqn, srq: Option<Returner>) {
+    pub(crate) fn set(&mut self, srqn: Srqn, srq: Option<SrqCompleter>) {
         self.0.set(srqn.get(), srq);
     }
 
-    pub(crate) fn srqs(&self) -> impl Iterator<Item = (Srqn, &Returner)> {
+    pub(crate) fn srqs(&self) -> impl Iterator<Item = (Srqn, &SrqCompleter)> {
         self.0.iter().map(|(srqn, srq)| (Srqn::from_word(srqn), srq))
     }
 
     /// Whether there are so many SRQs that a message is likely to find its own out of the CPU's cache.
-    #[inline(always)]
     pub(crate) fn is_large(&self) -> bool {
         self.0.len() > 256
     }
@@ -52,11 +51,11 @@ impl SrqTable {
     #[inline(always)]
     pub(crate) fn complete(&mut self, cqn: u32, srqn: Srqn, slot: u16) -> Result<Taken, BadCompletion> {
         let srqn = srqn.get();
-        let Some(srq) = self.0.get_mut(srqn) else {
+        let Some(taken) = self.0.with(srqn, |srq| srq.complete(slot)) else {
             std::hint::cold_path();
             return Err(BadCompletion::UnknownSrq { cqn, srqn });
         };
-        let Some(taken) = srq.complete(slot) else {
+        let Some(taken) = taken else {
             std::hint::cold_path();
             return Err(BadCompletion::SrqSlotNotPosted { cqn, srqn, slot });
         };

@@ -2,6 +2,7 @@
 //!
 //! A test that starts from `Rig::new` runs on the card that `MLX4_TEST_DEVICE` names, and without that on
 //! the model. `MLX4_TEST_RESET` chooses that card's reset, and `MLX4_TEST_LIKE_LINUX` boots it as Linux would.
+//! With `MLX4_TEST_AS_CLIENT`, the test is a client of the card's owner.
 //! A test that starts from `Rig::model` or `Rig::on` scripts or breaks the card, so it always has the model.
 
 mod blueflame;
@@ -22,6 +23,7 @@ mod rdma;
 mod rig;
 mod roce;
 mod sends;
+mod sharing;
 mod soak;
 mod srq_buffers;
 mod sweep;

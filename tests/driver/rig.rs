@@ -35,12 +35,41 @@ pub fn is_readable(descriptor: BorrowedFd<'_>) -> bool {
     poll(&mut [PollFd::new(descriptor, PollFlags::POLLIN)], PollTimeout::ZERO).unwrap() == 1
 }
 
+/// A card that is shared at a socket of its own.
+pub struct Owner {
+    pub server: share::Server,
+    pub device: Device,
+    pub directory: tempfile::TempDir,
+}
+
+impl Owner {
+    pub fn of(device: Device) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let server = device.share(share::Listener::bind(directory.path().join("card")).unwrap()).unwrap();
+        Self { server, device, directory }
+    }
+
+    pub fn name(&self) -> String {
+        format!("shared:{}", self.server.path().display())
+    }
+
+    /// Its clients must have left.
+    pub fn close(self) -> Result<()> {
+        let share::Status { clients, objects, pinned_bytes, .. } = self.server.status();
+        assert_eq!((clients.len(), objects, pinned_bytes), (0, 0, 0), "a client has left something behind");
+        drop(self.server);
+        self.device.close()
+    }
+}
+
 /// Declare it first, so that it is dropped last. It then requires a clean shutdown, and no broken rule.
 pub struct Rig {
     pub lid: u16,
     open: Option<(Device, ProtectionDomain)>,
     /// What the driver holds for itself.
     idle: Usage,
+    /// If the test is a client.
+    owner: Option<Owner>,
     locator: Locator,
     _turn: Option<MutexGuard<'static, ()>>,
 }
@@ -52,14 +81,15 @@ impl Rig {
     }
 
     pub fn with(mut options: OpenOptions) -> Self {
+        let as_client = std::env::var_os("MLX4_TEST_AS_CLIENT").is_some();
         let Ok(name) = std::env::var("MLX4_TEST_DEVICE") else {
-            return Self::open(stepped(""), options, None);
+            return Self::open(stepped(""), options, None, as_client);
         };
         if let Ok(reset) = std::env::var("MLX4_TEST_RESET") {
             options = options.reset(reset.parse().unwrap());
         }
         let turn = REAL_CARD.lock().unwrap_or_else(PoisonError::into_inner);
-        Self::open(name.parse().unwrap(), options, Some(turn))
+        Self::open(name.parse().unwrap(), options, Some(turn), as_client)
     }
 
     pub fn model(model_options: &str) -> Self {
@@ -67,16 +97,26 @@ impl Rig {
     }
 
     pub fn on(locator: Locator, options: OpenOptions) -> Self {
-        Self::open(locator, options, None)
+        Self::open(locator, options, None, false)
     }
 
-    fn open(locator: Locator, options: OpenOptions, turn: Option<MutexGuard<'static, ()>>) -> Self {
-        let device = options.open(&locator).unwrap();
+    fn open(
+        locator: Locator,
+        options: OpenOptions,
+        turn: Option<MutexGuard<'static, ()>>,
+        as_client: bool,
+    ) -> Self {
+        let mut device = options.open(&locator).unwrap();
         let port = device.port(1).unwrap();
         let lid =
             port.activate(1, TIMEOUT).or_else(|_| port.wait_for(PortState::Active, TIMEOUT)).unwrap().lid;
+        drop(port);
+        let mut owner = None;
+        if as_client {
+            device = options.open(&owner.insert(Owner::of(device)).name().parse().unwrap()).unwrap();
+        }
         let pd = device.protection_domain().unwrap();
-        Self { lid, idle: device.usage(), open: Some((device, pd)), locator, _turn: turn }
+        Self { lid, idle: device.usage(), open: Some((device, pd)), owner, locator, _turn: turn }
     }
 
     pub fn device(&self) -> &Device {
@@ -189,7 +229,7 @@ impl Rig {
     pub fn close(&mut self) -> Result<()> {
         self.open.take().map_or(Ok(()), |(device, pd)| {
             drop(pd);
-            device.close()
+            device.close().and(self.owner.take().map_or(Ok(()), Owner::close))
         })
     }
 }

@@ -78,7 +78,12 @@ fn tickets_dropped_on_one_thread_never_disturb_reposts_on_another() {
     let mut link = rig.link(&domain, SendQueueConfig::new(DEPTH));
     let (to_drop, dropper) = mpsc::sync_channel::<Vec<Ticket>>(0);
     let (done, dropped) = mpsc::channel();
-    std::thread::spawn(move || dropper.iter().try_for_each(|tickets| done.send(tickets.into_iter().map(drop).fold(0, |n, ()| n + 1))));
+    std::thread::spawn(move || {
+        dropper.iter().try_for_each(|tickets| {
+            drop(tickets);
+            done.send(())
+        })
+    });
     for round in 0..1000_u32 {
         let payload = |n: u32| (round * DEPTH + n).to_le_bytes();
         for n in 0..DEPTH {

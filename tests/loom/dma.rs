@@ -21,9 +21,9 @@ pub(crate) mod barrier {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Record(Arc<AtomicU32>);
+pub(crate) struct DoorbellRecord(Arc<AtomicU32>);
 
-impl Record {
+impl DoorbellRecord {
     pub(crate) fn set(&self, value: u32) {
         self.0.store(value, Relaxed);
     }
@@ -53,8 +53,10 @@ impl EntryRing {
         self.0.len() as u32
     }
 
-    pub(crate) fn get<T: FromBytes>(&self, index: u32) -> Option<(&T, u8)> {
-        self.copy_out(index).map(|cqe| (&*Box::leak(Box::new(T::read_from_prefix(&cqe).unwrap().0)), cqe[31]))
+    pub(crate) fn get<T: FromBytes>(&self, index: u32) -> Option<(&T, u32)> {
+        self.copy_out(index).map(|cqe| {
+            (&*Box::leak(Box::new(T::read_from_prefix(&cqe).unwrap().0)), u32::from(cqe[31]) << 24)
+        })
     }
 
     pub(crate) fn copy_out(&self, index: u32) -> Option<[u8; ENTRY_BYTES]> {

@@ -1,4 +1,4 @@
-//! The driver's own ledgers, SRQ table and poller under loom, which tries their threads in every order that the
+//! The driver's own work queues, SRQ table and poller under loom, which tries their threads in every order that the
 //! memory model allows. Only the card's memory is replaced.
 #![allow(dead_code, unused_imports, unused_macros, reason = "the driver's files are used in part")]
 
@@ -11,18 +11,19 @@ mod scenarios;
 
 #[path = "../../src"]
 mod driver {
+    pub(crate) mod bits;
     pub(crate) mod error;
     pub(crate) mod ids;
     pub(crate) mod stage;
     pub(crate) mod table;
 
-    pub(crate) mod ledger {
+    pub(crate) mod wq {
         mod attachments;
-        mod ordered;
         mod route;
-        mod shared;
+        mod srq_slots;
         mod unpolled;
-        pub(crate) use {attachments::*, ordered::*, route::*, shared::*, unpolled::*};
+        mod wr_ids;
+        pub(crate) use {attachments::*, route::*, srq_slots::*, unpolled::*, wr_ids::*};
     }
 
     pub(crate) mod qp {
@@ -39,8 +40,7 @@ mod driver {
         mod completion;
         mod cqe;
         mod poll;
-        mod routes;
-        pub(crate) use {completion::Completion, poll::Consumer, routes::queue_of};
+        pub(crate) use {completion::Completion, poll::Consumer, poll::queue_of};
     }
 }
 
@@ -55,11 +55,11 @@ mod sync {
     }
 }
 
-mod icm {
+mod context {
     /// Says when it is free again.
-    pub(crate) struct Number(pub(crate) std::sync::Arc<crate::sync::AtomicBool>);
+    pub(crate) struct HeldNumber(pub(crate) std::sync::Arc<crate::sync::AtomicBool>);
 
-    impl Drop for Number {
+    impl Drop for HeldNumber {
         fn drop(&mut self) {
             self.0.store(true, std::sync::atomic::Ordering::Release);
         }
@@ -71,12 +71,12 @@ mod prefetch {
 }
 
 mod srq {
-    pub(crate) fn repost_dropped(_srq_id: u64, _slot: u32) {}
+    pub(crate) fn repost_dropped(_buffer: crate::wq::BufferId) {}
 
     pub(crate) struct Ticket;
 
     impl Ticket {
-        pub(crate) fn new(_srq_id: u64, _slot: u16, _len: u32) -> Self {
+        pub(crate) fn new(_buffer: crate::wq::BufferId, _len: u32) -> Self {
             Self
         }
     }

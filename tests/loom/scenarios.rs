@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
+use crate::context::HeldNumber;
 use crate::cq::{Consumer, queue_of};
-use crate::dma::{EntryRing, QPN, RECEIVE, Record, SEND};
-use crate::icm::Number;
+use crate::dma::{DoorbellRecord, EntryRing, QPN, RECEIVE, SEND};
 use crate::ids::{Qpn, Srqn};
-use crate::ledger::{Attachments, OrderedLedger, Queue, Route, SrqLedger, Unpolled};
 use crate::sync::AtomicBool;
+use crate::wq::{Attachments, Queue, Route, SrqSlots, Unpolled, WrIds};
 
 struct Owner {
     attachments: Arc<Attachments>,
@@ -31,12 +31,12 @@ impl Owner {
     }
 
     /// A new SRQ of one receive, which completes at once.
-    fn deliver_to_new_srq(&mut self, srqn: u8, token: u64) -> SrqLedger {
-        let ledger = SrqLedger::for_tokens(1);
-        self.attachments.attach(srq(srqn), Route::Srq(ledger.returner(0, 0, 0)), 1).unwrap();
-        ledger.poster().post(0, token).unwrap();
+    fn deliver_to_new_srq(&mut self, srqn: u8, token: u64) -> SrqSlots {
+        let slots = SrqSlots::for_requests(1);
+        self.attachments.attach(srq(srqn), Route::Srq(slots.completer(0, 0, 0)), 1).unwrap();
+        slots.poster().post(0, token).unwrap();
         self.complete(RECEIVE, srqn, 0);
-        ledger
+        slots
     }
 }
 
@@ -47,7 +47,7 @@ fn check<S: 'static, T: 'static>(
     verdict: fn(T, &[u64]),
 ) {
     loom::model(move || {
-        let (ring, record) = (EntryRing::default(), Record::default());
+        let (ring, record) = (EntryRing::default(), DoorbellRecord::default());
         let attachments =
             Arc::new(Attachments::new(0, Unpolled::new(ring.clone(), queue_of), record.clone(), false));
         let mut consumer = Consumer::new(ring.clone(), record, attachments.clone());
@@ -83,7 +83,12 @@ fn a_removed_srq_takes_only_its_own_entry_and_leaves_none_to_its_successor() {
         },
         |owner, ()| {
             let is_free = Arc::new(AtomicBool::new(false));
-            owner.attachments.detach(srq(REMOVED as u8), None, 1, Some(Arc::new(Number(is_free.clone()))));
+            owner.attachments.detach(
+                srq(REMOVED as u8),
+                None,
+                1,
+                Some(Arc::new(HeldNumber(is_free.clone()))),
+            );
             is_free.load(Acquire).then(|| owner.deliver_to_new_srq(REMOVED as u8, SUCCESSOR)).is_some()
         },
         |is_reused, tokens| {
@@ -97,10 +102,10 @@ fn a_removed_srq_takes_only_its_own_entry_and_leaves_none_to_its_successor() {
 fn slots_go_round_between_poster_and_poller_with_no_token_lost() {
     check(
         |owner| owner.deliver_to_new_srq(1, 1),
-        |owner, ledger| {
+        |owner, slots| {
             let mut head = 1;
             for token in 2..=3 {
-                let Some(next) = ledger.poster().post(head, token) else { return token - 1 };
+                let Some(next) = slots.poster().post(head, token) else { return token - 1 };
                 owner.complete(RECEIVE, 1, head as u8);
                 head = next;
             }
@@ -114,16 +119,16 @@ fn slots_go_round_between_poster_and_poller_with_no_token_lost() {
 fn a_reset_send_queue_never_takes_an_old_entry_for_a_new_request() {
     check(
         |owner| {
-            let ledger = Arc::new(OrderedLedger::new(2, 0));
-            owner.attachments.attach(sender(), Route::Sender(ledger.clone()), 2).unwrap();
-            ledger.post(0, 1);
+            let slots = Arc::new(WrIds::new(2, 0));
+            owner.attachments.attach(sender(), Route::Sender(slots.clone()), 2).unwrap();
+            slots.post(0, 1);
             owner.complete(SEND, 0, 0);
-            ledger
+            slots
         },
         |owner, old| {
-            let ledger = Arc::new(OrderedLedger::new(2, old.outstanding()));
-            owner.attachments.restart(sender(), Route::Sender(ledger.clone()));
-            ledger.post(0, 2);
+            let slots = Arc::new(WrIds::new(2, old.outstanding()));
+            owner.attachments.restart(sender(), Route::Sender(slots.clone()));
+            slots.post(0, 2);
             owner.complete(SEND, 0, 0);
         },
         |(), tokens| assert!(tokens == [2] || tokens == [1, 2], "{tokens:?}"),

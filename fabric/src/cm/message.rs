@@ -1,9 +1,9 @@
 //! The connection manager's messages (InfiniBand, volume 1, section 12.6, and annex 14 for XRC).
 
-use mlx4_vfio::Qpn;
+use mlx4_vfio::{MadHeader, Qpn};
 
 use crate::sa::PathRecord;
-use crate::wire::{self, Bytes, Field, HEADER};
+use crate::wire::{self, Bytes, Field};
 
 pub(super) const CLASS: u8 = 0x07;
 const SEND: u8 = 0x03;
@@ -13,7 +13,7 @@ pub(super) const REPLY_DATA: usize = 196;
 pub(super) const REJECT_DATA: usize = 148;
 
 const fn field(byte: usize, bit: usize, width: usize) -> Field {
-    wire::field(HEADER + byte, bit, width)
+    wire::field(MadHeader::BYTES + byte, bit, width)
 }
 
 /// Each end numbers its connections. A request has only the first of these.
@@ -300,7 +300,8 @@ impl Message {
         let step = |field: Field| {
             [Step::Request, Step::Reply].get(field.get::<usize>(bytes)).copied().unwrap_or(Step::Other)
         };
-        let body = match Some(wire::ATTRIBUTE.get(bytes)).filter(|_| wire::METHOD.get::<u8>(bytes) == SEND)? {
+        let MadHeader { attribute, method, transaction, .. } = MadHeader::of(bytes);
+        let body = match (method == SEND).then_some(attribute)? {
             request::ID => parse_request(bytes).unwrap_or_else(Body::BadRequest),
             acknowledge::ID => {
                 Body::Acknowledge(step(acknowledge::STEP), acknowledge::SERVICE_TIME.get(bytes))
@@ -317,12 +318,7 @@ impl Message {
             DISCONNECTED => Body::Disconnected,
             _ => return None,
         };
-        Some(Self {
-            transaction: wire::TRANSACTION.get(bytes),
-            sender: SENDER.get(bytes),
-            receiver: RECEIVER.get(bytes),
-            body,
-        })
+        Some(Self { transaction, sender: SENDER.get(bytes), receiver: RECEIVER.get(bytes), body })
     }
 
     pub(super) fn encode(&self) -> Bytes {
@@ -362,7 +358,7 @@ impl Message {
             }
             Body::Disconnected => DISCONNECTED,
         };
-        wire::ATTRIBUTE.set(bytes, attribute);
+        wire::edit_header(bytes, |header| header.attribute = attribute);
         whole
     }
 }

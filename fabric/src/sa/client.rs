@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use mlx4_vfio::{Event, EventStream, Gid, Mad, Port, PortState};
+use mlx4_vfio::{Event, EventStream, Gid, Mad, MadHeader, Port, PortState};
 
 use super::DEFAULT_PKEY;
 use super::records::{GroupRecord, Join, Role};
@@ -105,7 +105,7 @@ impl Client {
         }
         let mut bytes = build(self.addresses()?.1);
         self.next_transaction = self.next_transaction.wrapping_add(1);
-        wire::TRANSACTION.set(&mut bytes, self.next_transaction);
+        wire::edit_header(&mut bytes, |header| header.transaction = self.next_transaction);
         self.requests.insert(
             self.next_transaction,
             Request { bytes, attempts: 0, due: now, outcome: None, is_awaited: true },
@@ -130,8 +130,9 @@ impl Client {
         }
         // A repetition of an earlier leave must not undo this.
         if let Some((_, port)) = self.addresses {
-            self.requests
-                .retain(|_, request| request.bytes[wire::HEADER..] != join.farewell(port)[wire::HEADER..]);
+            self.requests.retain(|_, request| {
+                request.bytes[MadHeader::BYTES..] != join.farewell(port)[MadHeader::BYTES..]
+            });
         }
         let new = Group {
             join,
@@ -210,11 +211,11 @@ fn look_up(port: &Port) -> Result<(Mad, Gid)> {
 
 impl Protocol for Client {
     fn receive(&mut self, _: &mut Context, Mad { bytes, lid, .. }: &Mad) {
-        let Some(request) = self.requests.get_mut(&wire::TRANSACTION.get(bytes)) else { return };
-        let status: u16 = wire::STATUS.get(bytes);
+        let MadHeader { method, status, transaction, attribute, .. } = MadHeader::of(bytes);
+        let Some(request) = self.requests.get_mut(&transaction) else { return };
         let answers = self.addresses.as_ref().is_some_and(|(manager, _)| manager.lid == *lid)
-            && wire::METHOD.get::<u8>(bytes) & IS_RESPONSE != 0
-            && wire::ATTRIBUTE.get::<u16>(bytes) == wire::ATTRIBUTE.get::<u16>(&request.bytes);
+            && method & IS_RESPONSE != 0
+            && attribute == MadHeader::of(&request.bytes).attribute;
         if answers && status & BUSY == 0 {
             request.outcome.get_or_insert(if status == 0 {
                 Ok(*bytes)

@@ -10,29 +10,31 @@ use std::sync::Arc;
 
 use memmap2::{Advice, MmapOptions};
 
+use super::Extent;
 use crate::error::{Error, Result};
 use crate::platform::Bar;
 
-/// `function` is the card's directory in sysfs. `device` is kept until both parts have been unmapped.
+/// `function` is the card's directory in sysfs. `device` is kept until both parts have been unmapped. Each
+/// comes with its file, for clients to map it by.
 pub(super) fn map(
     function: &Path,
     index: u8,
     boundary: u64,
     device: &Arc<impl Send + Sync + 'static>,
-) -> Result<(Bar, Bar)> {
+) -> Result<[(Bar, File, Extent); 2]> {
     let part = |name: String, offset: u64, end: Option<u64>| {
         let path = function.join(name);
         let map = File::options().read(true).write(true).open(&path).and_then(|file| {
             let len = end.unwrap_or(file.metadata()?.len()).saturating_sub(offset);
             let map = MmapOptions::new().offset(offset).len(len as usize).map_raw(&file)?;
-            map.advise(Advice::DontFork).map(|()| map)
+            map.advise(Advice::DontFork).map(|()| (Bar::of_mmap(map, device.clone()), file, (offset, len)))
         });
-        map.map(|map| Bar::mapped(map, device.clone())).map_err(|cause| explain(&path, &cause))
+        map.map_err(|cause| explain(&path, &cause))
     };
-    Ok((
+    Ok([
         part(format!("resource{index}"), 0, Some(boundary))?,
         part(format!("resource{index}_wc"), boundary, None)?,
-    ))
+    ])
 }
 
 fn explain(path: &Path, cause: &io::Error) -> Error {

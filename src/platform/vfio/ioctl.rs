@@ -1,33 +1,55 @@
-//! The VFIO calls that vfio-ioctls lacks, hides the result of, or leaves unsafe.
+//! The VFIO calls that vfio-ioctls lacks, hides the result of, or cannot make on a container that another process lent.
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
 use std::ops::RangeInclusive;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd};
 
 use nix::request_code_none;
 use vfio_bindings::bindings::vfio::{
-    VFIO_BASE, VFIO_DEVICE_FLAGS_RESET, VFIO_IOMMU_INFO_CAPS, VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE,
-    VFIO_TYPE, vfio_device_info, vfio_iommu_type1_info,
+    VFIO_BASE, VFIO_DEVICE_FLAGS_RESET, VFIO_DMA_MAP_FLAG_READ, VFIO_DMA_MAP_FLAG_WRITE,
+    VFIO_IOMMU_INFO_CAPS, VFIO_IOMMU_TYPE1_INFO_CAP_IOVA_RANGE, VFIO_TYPE, vfio_device_info,
+    vfio_iommu_type1_dma_map, vfio_iommu_type1_dma_unmap, vfio_iommu_type1_info,
 };
-use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
+use vfio_ioctls::VfioContainer;
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::error::{Error, Result};
 use crate::platform::HostMemory;
+use crate::platform::linux::EventFd;
 
 mod raw {
-    use super::{VFIO_BASE, VFIO_TYPE, request_code_none, vfio_device_info};
+    use super::{
+        VFIO_BASE, VFIO_TYPE, request_code_none, vfio_device_info, vfio_iommu_type1_dma_map,
+        vfio_iommu_type1_dma_unmap,
+    };
 
     nix::ioctl_readwrite_bad!(device_info, request_code_none!(VFIO_TYPE, VFIO_BASE + 7), vfio_device_info);
     nix::ioctl_none!(device_reset, VFIO_TYPE, VFIO_BASE + 11);
     nix::ioctl_readwrite_bad!(iommu_info, request_code_none!(VFIO_TYPE, VFIO_BASE + 12), u64);
+    nix::ioctl_write_ptr_bad!(
+        map_dma,
+        request_code_none!(VFIO_TYPE, VFIO_BASE + 13),
+        vfio_iommu_type1_dma_map
+    );
+    nix::ioctl_readwrite_bad!(
+        unmap_dma,
+        request_code_none!(VFIO_TYPE, VFIO_BASE + 14),
+        vfio_iommu_type1_dma_unmap
+    );
 }
 
-pub(super) fn duplicate(device: &VfioDevice) -> io::Result<File> {
+pub(super) fn duplicate(device: &impl AsRawFd) -> io::Result<File> {
     // SAFETY: the descriptor stays open for as long as `device` is borrowed.
     Ok(unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) }.try_clone_to_owned()?.into())
+}
+
+/// A copy in the type that vfio-ioctls takes.
+pub(super) fn foreign_eventfd(eventfd: &EventFd) -> io::Result<vmm_sys_util::eventfd::EventFd> {
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    eventfd.0.try_clone().map(|copy| unsafe { FromRawFd::from_raw_fd(copy.into_raw_fd()) })
 }
 
 pub(super) fn can_reset(device: &File) -> nix::Result<bool> {
@@ -42,10 +64,26 @@ pub(super) fn reset(device: &File) -> nix::Result<()> {
     unsafe { raw::device_reset(device.as_raw_fd()) }.map(drop)
 }
 
-pub(super) fn map_dma(container: &VfioContainer, iova: u64, memory: &HostMemory) -> Result<(), VfioError> {
+pub(super) fn map_dma(container: BorrowedFd<'_>, iova: u64, memory: &HostMemory) -> nix::Result<()> {
+    let request = vfio_iommu_type1_dma_map {
+        argsz: size_of::<vfio_iommu_type1_dma_map>() as u32,
+        flags: VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE,
+        vaddr: memory.start().as_ptr().expose_provenance() as u64,
+        iova,
+        size: memory.len() as u64,
+    };
     // SAFETY: `HostMemory` is only ever accessed in ways that allow for a device's writes. The kernel pins
     // the pages, so they are not given to anything else before they are unmapped.
-    unsafe { container.vfio_dma_map(iova, memory.len(), memory.at(0, memory.len()).as_ptr()) }
+    unsafe { raw::map_dma(container.as_raw_fd(), &raw const request) }.map(drop)
+}
+
+/// Removes every mapping in the range, whichever process made it, and says how many bytes those had.
+pub(super) fn unmap_dma(container: BorrowedFd<'_>, iova: u64, len: usize) -> Result<u64> {
+    let argsz = size_of::<vfio_iommu_type1_dma_unmap>() as u32;
+    let mut request = vfio_iommu_type1_dma_unmap { argsz, iova, size: len as u64, ..Default::default() };
+    // SAFETY: the kernel writes at most `argsz` bytes.
+    let outcome = unsafe { raw::unmap_dma(container.as_raw_fd(), &raw mut request) };
+    outcome.map(|_| request.size).map_err(Error::io(format!("unmapping {len} bytes at {iova:#x}")))
 }
 
 /// Empty if the kernel does not say.

@@ -1,12 +1,16 @@
 //! A real card, through Linux's `vfio-pci` and its type 1 IOMMU container.
+#![allow(unsafe_code)]
 
 mod combining;
 mod ioctl;
+mod lent;
 mod windows;
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io::ErrorKind;
 use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -17,39 +21,90 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use vfio_bindings::bindings::vfio::VFIO_PCI_CONFIG_REGION_INDEX;
 use vfio_ioctls::{VfioContainer, VfioDevice, VfioError};
 
-use super::PciFunction;
-use super::{Bar, EventFd, HostMemory, Platform, cautious_iova_ranges, no_msix, too_many_mappings};
+pub(crate) use lent::{Extent, Lent};
+
+use super::linux::{Listed, Uninherited, Vectors};
+use super::sysfs::PciFunction;
+use super::{
+    Bar, HostMemory, InterruptHandler, Platform, cautious_iova_ranges, no_msix, partly_unmapped,
+    too_many_mappings,
+};
 use crate::error::{Error, Result};
 use crate::sync::lock;
 
 /// What bring-up pins at most with the default profile, in KiB.
 const BRING_UP_KIB: usize = 24 << 10;
 
-pub(super) struct Vfio {
+pub(crate) struct Vfio {
     path: PathBuf,
     group: String,
     /// `None` only after a failed [`Platform::reopen`].
     open: Option<Arc<Open>>,
     mapped: Mutex<BTreeMap<u64, Arc<HostMemory>>>,
+    /// The files of BAR2's two parts, if it has write combining. An owner may give up the right to open them.
+    combining: Mutex<Vec<(Uninherited, Extent)>>,
 }
 
 struct Open {
+    /// All the descriptors below, and the group's.
+    _listed: Vec<Listed>,
     /// The device's descriptor again, as a file. It must close before `device` leaves its group.
-    file: std::fs::File,
+    file: File,
+    /// The same for the container.
+    container_file: File,
     device: VfioDevice,
     container: Arc<VfioContainer>,
 }
 
 impl Vfio {
-    pub(super) fn open(function: &PciFunction) -> Result<Self> {
+    pub(crate) fn open(function: &PciFunction) -> Result<Self> {
         let group = function.check()?;
-        let mut vfio = Self { path: function.path(), group, open: None, mapped: Mutex::default() };
+        let mut vfio = Self {
+            path: function.path(),
+            group,
+            open: None,
+            mapped: Mutex::default(),
+            combining: Mutex::default(),
+        };
         vfio.reopen()?;
         Ok(vfio)
     }
 
     fn opened(&self) -> Result<&Arc<Open>> {
         self.open.as_ref().ok_or(Error::NotResponding)
+    }
+
+    /// What a [`Lent`] is made from: the container, and then a file for each part of BAR2.
+    pub(crate) fn lend(&self) -> Result<(Vec<Extent>, Vec<OwnedFd>)> {
+        const BAR2: u32 = 2;
+        let (Open { file, container_file, device, .. }, combining) =
+            (&**self.opened()?, lock(&self.combining));
+        let mut parts: Vec<_> = combining.iter().map(|(file, extent)| (file.as_fd(), *extent)).collect();
+        if parts.is_empty() {
+            parts.push((file.as_fd(), (device.get_region_offset(BAR2), device.get_region_size(BAR2))));
+        }
+        let files = [container_file.as_fd()].into_iter().chain(parts.iter().map(|&(file, _)| file));
+        let copies = files.map(|file| file.try_clone_to_owned()).collect::<Result<_, _>>();
+        Ok((
+            parts.iter().map(|&(_, extent)| extent).collect(),
+            copies.map_err(Error::io("lending the card"))?,
+        ))
+    }
+
+    /// Removes whatever a client has mapped there.
+    pub(crate) fn unmap_window(&self, iova: u64, len: usize) -> Result<()> {
+        ioctl::unmap_dma(self.opened()?.container_file.as_fd(), iova, len).map(drop)
+    }
+
+    /// vfio-ioctls keeps it to itself. A group can be open only once.
+    fn group_descriptor(&self) -> Option<RawFd> {
+        let node = Path::new("/dev/vfio").join(&self.group);
+        let mut open = std::fs::read_dir("/proc/self/fd").ok()?.flatten();
+        open.find(|entry| entry.path().read_link().is_ok_and(|file| file == node))?
+            .file_name()
+            .to_str()?
+            .parse()
+            .ok()
     }
 
     fn explain_open(&self, error: VfioError) -> Error {
@@ -82,12 +137,8 @@ impl Vfio {
     }
 }
 
-/// `pinned` counts the mapping that failed.
-fn explain_map(error: VfioError, pinned: usize) -> Error {
-    let errno = match &error {
-        VfioError::IommuDmaMap(cause) => Errno::from_raw(cause.errno()),
-        _ => Errno::UnknownErrno,
-    };
+fn explain_map(errno: Errno, mapped: &BTreeMap<u64, Arc<HostMemory>>, refused: &HostMemory) -> Error {
+    let pinned = mapped.values().map(|other| other.len()).sum::<usize>() + refused.len();
     match (errno, getrlimit(Resource::RLIMIT_MEMLOCK)) {
         (Errno::ENOMEM, Ok((limit, _))) if limit != RLIM_INFINITY && limit < pinned as u64 => Error::host(
             format!(
@@ -98,11 +149,12 @@ fn explain_map(error: VfioError, pinned: usize) -> Error {
             "raise it with `ulimit -l unlimited`, or with a memlock line in /etc/security/limits.conf",
         ),
         (Errno::ENOSPC, _) => too_many_mappings(),
-        _ => Error::io("mapping memory for DMA")(io::Error::other(error)),
+        _ => Error::io("mapping memory for DMA")(errno),
     }
 }
 
-impl Platform for Vfio {
+// SAFETY: VFIO opens a group only once, and only behind a coherent IOMMU that blocks all that is not mapped.
+unsafe impl Platform for Vfio {
     // vfio-ioctls only logs a failed region access, so these two use the descriptor.
     fn config_read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let Open { file, device, .. } = &**self.opened()?;
@@ -122,11 +174,15 @@ impl Platform for Vfio {
         let map = MmapOptions::new().offset(offset).len(len as usize).map_raw(file);
         // A child's copy of the mapping would keep the card open after we have closed it.
         let map = map.and_then(|map| map.advise(Advice::DontFork).map(|()| map));
-        Ok(Bar::mapped(map.map_err(Error::io(format!("mapping BAR{index}")))?, self.opened()?.clone()))
+        Ok(Bar::of_mmap(map.map_err(Error::io(format!("mapping BAR{index}")))?, self.opened()?.clone()))
     }
 
     fn map_combining_bar(&self, index: u8, boundary: u64) -> Result<(Bar, Bar)> {
-        combining::map(&self.path, index, boundary, self.opened()?)
+        let [(uars, file, extent), (registers, second, rest)] =
+            combining::map(&self.path, index, boundary, self.opened()?)?;
+        *lock(&self.combining) =
+            vec![(Uninherited::new(file.into())?, extent), (Uninherited::new(second.into())?, rest)];
+        Ok((uars, registers))
     }
 
     fn reset_function(&self) -> Result<()> {
@@ -146,7 +202,12 @@ impl Platform for Vfio {
         let device =
             VfioDevice::new(&self.path, container.clone(), false).map_err(|e| self.explain_open(e))?;
         let file = ioctl::duplicate(&device).map_err(Error::io("duplicating the device's descriptor"))?;
-        self.open = Some(Arc::new(Open { file, device, container }));
+        let container_file =
+            ioctl::duplicate(&*container).map_err(Error::io("duplicating the container's descriptor"))?;
+        let own = [file.as_raw_fd(), container_file.as_raw_fd(), device.as_raw_fd(), container.as_raw_fd()];
+        let listed =
+            own.into_iter().chain(self.group_descriptor()).map(Listed::new).collect::<Result<_>>()?;
+        self.open = Some(Arc::new(Open { _listed: listed, file, container_file, device, container }));
         Ok(())
     }
 
@@ -160,25 +221,30 @@ impl Platform for Vfio {
 
     fn map_dma(&self, iova: u64, memory: &Arc<HostMemory>) -> Result<()> {
         let mut mapped = lock(&self.mapped);
-        ioctl::map_dma(&self.opened()?.container, iova, memory).map_err(|error| {
-            explain_map(error, mapped.values().map(|other| other.len()).sum::<usize>() + memory.len())
-        })?;
+        ioctl::map_dma(self.opened()?.container_file.as_fd(), iova, memory)
+            .map_err(|errno| explain_map(errno, &mapped, memory))?;
         mapped.insert(iova, memory.clone());
         Ok(())
     }
 
     fn unmap_dma(&self, iova: u64, len: usize) -> Result<()> {
-        // This also fails if the kernel unmapped less than was asked.
-        let unmapped = self.opened()?.container.vfio_dma_unmap(iova, len);
-        unmapped
-            .map_err(io::Error::other)
-            .map_err(Error::io(format!("unmapping {len} bytes at {iova:#x}")))?;
-        lock(&self.mapped).remove(&iova);
-        Ok(())
+        match ioctl::unmap_dma(self.opened()?.container_file.as_fd(), iova, len)? {
+            unmapped if unmapped == len as u64 => {
+                lock(&self.mapped).remove(&iova);
+                Ok(())
+            }
+            unmapped => Err(partly_unmapped(unmapped, iova, len)),
+        }
     }
 
-    fn enable_interrupts(&self, vectors: &[EventFd]) -> Result<()> {
-        // There is no falling back to INTx: these cards claim to mask it, and do not.
-        self.opened()?.device.enable_msix(vectors.iter().collect()).map_err(no_msix)
+    fn serve_interrupts(&self, count: u8, handler: InterruptHandler) -> Result<Box<dyn Send + Sync>> {
+        let vectors = Vectors::new(count, handler)?;
+        if count > 0 {
+            let copies = vectors.eventfds.iter().map(ioctl::foreign_eventfd).collect::<Result<Vec<_>, _>>();
+            let copies = copies.map_err(Error::io("duplicating an eventfd"))?;
+            // There is no falling back to INTx: these cards claim to mask it, and do not.
+            self.opened()?.device.enable_msix(copies.iter().collect()).map_err(no_msix)?;
+        }
+        vectors.start()
     }
 }
