@@ -21,7 +21,7 @@ halves() {
 in_guest() {
     use_vfio $CARD0 $CARD1
     # These modules always have the model, which the host has run.
-    /share/tests/driver --list | grep -Ev '^(faults|field_reports|management|properties|roce|soak|sweep)::' |
+    /share/tests/driver --list | grep -Ev '^(faults|field_reports|management|properties|roce|sharing|soak|sweep)::' |
         sed -n 's/: test$//p' >all
     export MLX4_TEST_RESET=function
     halves all

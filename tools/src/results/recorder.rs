@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::Document;
-use crate::output::Output;
+use crate::files::output::Output;
 use crate::terminal::print;
 
 #[derive(clap::Args)]

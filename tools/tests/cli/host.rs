@@ -36,6 +36,10 @@ impl Host {
         host
     }
 
+    pub fn root(&self) -> std::path::PathBuf {
+        self.0.path("")
+    }
+
     fn write(&self, path: &str, text: &str) {
         fs::create_dir_all(self.0.path(path).parent().unwrap()).unwrap();
         self.0.write(path, format!("{text}\n"));

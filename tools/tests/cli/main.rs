@@ -16,4 +16,5 @@ mod porting;
 mod promises;
 mod results;
 mod served;
+mod share;
 mod text;

@@ -64,6 +64,10 @@ fn the_printed_keys_are_as_kept() {
     let keys = commands.iter().flat_map(|command| {
         keys_of_text(command.split(' ').next().unwrap(), &host.run(&format!("{command} --json")).output())
     });
+    let lab = Lab::new();
+    let _owner = crate::share::share(&lab, "s", "-d model");
+    let _client = mlx4_vfio::Device::open(&format!("shared:{}", lab.path("s").display())).unwrap();
+    let keys = keys.chain(keys_of_text("status", &lab.run("status --socket s --json").output()));
     let lines: BTreeSet<_> = keys.map(|key| key + "\n").collect();
     assert_is_current("api/mlx4ctl-json.txt", &lines.into_iter().collect::<String>());
 }

@@ -1,0 +1,207 @@
+//! Being a card's owner for other processes: its profile, and keeping its ports ACTIVE.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use mlx4_vfio::share::Server;
+use mlx4_vfio::{Device, Error, Event, LinkLayer, Locator, Port, PortState, Profile};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::link::{LINK_WAIT, MANAGER_WAIT, MODEL_MANAGER_WAIT, managed};
+use super::roce::RoceArgs;
+
+#[derive(clap::Args)]
+pub struct OwnerArgs {
+    #[command(flatten)]
+    ports: PortArgs,
+    #[command(flatten)]
+    profile: ProfileArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "The ports")]
+struct PortArgs {
+    /// The port that --lid, --address and --vlan are for. All ports are served
+    #[arg(short = 'i', long, default_value_t = 1, value_parser = value_parser!(u8).range(1..))]
+    ib_port: u8,
+    /// Give the port this LID at once, and do not wait 12 s for a subnet manager. A manager's LID still wins
+    /// [default: one made from the port's GUID]
+    #[arg(long, value_parser = value_parser!(u16).range(1..=0xbfff))]
+    lid: Option<u16>,
+    #[command(flatten)]
+    roce: RoceArgs,
+}
+
+#[derive(Default, PartialEq, clap::Args)]
+#[command(
+    next_help_heading = "The profile: how many can exist at once, in all clients [default: as under Linux]"
+)]
+struct ProfileArgs {
+    /// Queue pairs
+    #[arg(long, value_name = "N")]
+    qps: Option<u32>,
+    /// Shared receive queues
+    #[arg(long, value_name = "N")]
+    srqs: Option<u32>,
+    /// Completion queues
+    #[arg(long, value_name = "N")]
+    cqs: Option<u32>,
+    /// Memory regions
+    #[arg(long, value_name = "N")]
+    regions: Option<u32>,
+    /// Translation entries
+    #[arg(long, value_name = "N")]
+    translations: Option<u32>,
+    /// Multicast groups
+    #[arg(long, value_name = "N")]
+    multicast_groups: Option<u32>,
+}
+
+impl OwnerArgs {
+    pub fn profile(&self) -> Profile {
+        let (given, linux) = (&self.profile, Profile::linux());
+        linux
+            .clone()
+            .qps(given.qps.unwrap_or(linux.qps))
+            .srqs(given.srqs.unwrap_or(linux.srqs))
+            .cqs(given.cqs.unwrap_or(linux.cqs))
+            .regions(given.regions.unwrap_or(linux.regions))
+            .translations(given.translations.unwrap_or(linux.translations))
+            .multicast_groups(given.multicast_groups.unwrap_or(linux.multicast_groups))
+    }
+
+    /// Gives the chosen port its addresses. The result does a subnet manager's work where none comes.
+    pub fn ports<'a>(&self, device: &'a Device, on_model: bool) -> Result<Ports<'a>> {
+        let PortArgs { ib_port, lid, roce } = &self.ports;
+        let chosen = device.port(*ib_port)?;
+        let is_infiniband = |port: &Port| port.link_layer() == LinkLayer::InfiniBand;
+        ensure!(
+            lid.is_none() || is_infiniband(&chosen),
+            "--lid is for InfiniBand, and port {ib_port} is Ethernet"
+        );
+        roce.add_gids(&chosen)?;
+        let wait = if lid.is_some() {
+            Duration::ZERO
+        } else if on_model {
+            MODEL_MANAGER_WAIT
+        } else {
+            MANAGER_WAIT
+        };
+        let keep = |number| {
+            let port = device.port(number)?;
+            let lid = lid.filter(|_| number == *ib_port).unwrap_or(lid_of(port.query()?.guid));
+            Ok(Kept {
+                port,
+                lid,
+                wait,
+                state: PortState::Down,
+                since: Instant::now(),
+                next_look: Instant::now(),
+            })
+        };
+        Ok(Ports { device, ports: (1..=device.capabilities().ports).map(keep).collect::<Result<_>>()? })
+    }
+}
+
+/// Does what must come before an owner opens its card.
+pub fn prepare(locator: &Locator) -> Result<()> {
+    ensure!(locator.shared_socket().is_none(), "the card already has an owner; attach to it as {locator}");
+    let is_virtual = locator.model().is_some_and(|card| card.has_virtual_clock());
+    ensure!(!is_virtual, "a shared card follows real time; leave out `clock=virtual`");
+    // Each client takes descriptors, and so does each CQ that it sleeps on.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
+}
+
+/// Cards of one batch have GUIDs in a row, so their ports' LIDs differ.
+fn lid_of(guid: u64) -> u16 {
+    (guid % 0xbfff) as u16 + 1
+}
+
+struct Kept {
+    port: Port,
+    lid: u16,
+    /// For a subnet manager.
+    wait: Duration,
+    /// As last seen, and since when.
+    state: PortState,
+    since: Instant,
+    next_look: Instant,
+}
+
+impl Kept {
+    /// Gives a line for the log, if the port has just become ACTIVE.
+    fn look(&mut self) -> Result<Option<String>> {
+        /// Polling one port has been seen to slow the other, so one that stays down is seldom asked.
+        const IDLE_PERIOD: Duration = Duration::from_secs(1);
+        let (info, now) = (self.port.query()?, Instant::now());
+        if info.state != self.state && self.state == PortState::Down {
+            self.since = now;
+        }
+        self.state = info.state;
+        let (number, waited) = (self.port.number(), now - self.since);
+        self.next_look = if waited > LINK_WAIT + MANAGER_WAIT { now + IDLE_PERIOD } else { now };
+        match info.state {
+            PortState::Down => {}
+            PortState::Active if info.mac.is_some() => {
+                return Ok(Some(format!("port {number} is ACTIVE, on Ethernet")));
+            }
+            PortState::Active => {
+                let from = if managed(&info) { "from a subnet manager" } else { "and no subnet manager" };
+                return Ok(Some(format!("port {number} is ACTIVE, with LID {} {from}", info.lid)));
+            }
+            _ if managed(&info) || waited < self.wait => {}
+            // Each call takes the port one step further. The last needs the other end of the cable to be armed.
+            _ => match self.port.activate(self.lid, Duration::ZERO) {
+                Ok(_) | Err(Error::Port { .. }) => {}
+                Err(error) => return Err(error.into()),
+            },
+        }
+        Ok(None)
+    }
+}
+
+pub struct Ports<'a> {
+    device: &'a Device,
+    ports: Vec<Kept>,
+}
+
+impl Ports<'_> {
+    /// Does what is due, and tells `report` of each change. If the card has failed, the clients hear why first.
+    pub fn tend(&mut self, server: &Server, report: impl Fn(String)) -> Result<()> {
+        const FAREWELL: Duration = Duration::from_secs(2);
+        const PERIOD: Duration = Duration::from_millis(20);
+        let outcome = self.step(report);
+        let start = Instant::now();
+        while outcome.is_err() && !server.status().clients.is_empty() && start.elapsed() < FAREWELL {
+            std::thread::sleep(PERIOD);
+        }
+        outcome.map(|()| std::thread::sleep(PERIOD))
+    }
+
+    fn step(&mut self, report: impl Fn(String)) -> Result<()> {
+        while let Some(event) = self.device.next_event() {
+            let is_concerned = |kept: &&mut Kept| match event {
+                Event::PortDown(number) | Event::PortActive(number) => number == kept.port.number(),
+                _ => matches!(event, Event::Lost(_)),
+            };
+            for kept in self.ports.iter_mut().filter(is_concerned) {
+                if event != Event::PortActive(kept.port.number()) {
+                    (kept.state, kept.since) = (PortState::Down, Instant::now());
+                }
+                kept.next_look = Instant::now();
+            }
+            match event {
+                Event::Fatal => self.device.check_health()?,
+                Event::PortDown(_) | Event::InterruptsLost => report(event.to_string()),
+                _ => {}
+            }
+        }
+        let is_due = |kept: &&mut Kept| kept.state != PortState::Active && kept.next_look <= Instant::now();
+        self.ports
+            .iter_mut()
+            .filter(is_due)
+            .try_for_each(|kept| kept.look().map(|line| line.into_iter().for_each(&report)))
+    }
+}

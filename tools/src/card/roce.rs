@@ -1,0 +1,74 @@
+//! The flags for a port that speaks Ethernet, and the GIDs that they give it.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use mlx4_vfio::{Error, Gid, LinkLayer, Port, RoceAddress, RoceVersion};
+use serde::Serialize;
+
+use crate::terminal::say;
+
+#[derive(Default, PartialEq, clap::Args)]
+pub struct RoceArgs {
+    /// On Ethernet, add GIDs 2 and 3, for versions 1 and 2, with this IP address
+    #[arg(long, value_name = "IP")]
+    address: Option<IpAddr>,
+    /// On Ethernet, add GIDs 2 and 3 on this VLAN. They are link-local without --address
+    #[arg(long, value_name = "ID", value_parser = value_parser!(u16).range(1..=4094))]
+    vlan: Option<u16>,
+}
+
+/// How a port's packets look on Ethernet.
+#[derive(Clone, Serialize)]
+pub struct Roce {
+    pub mac: String,
+    pub roce_version: u8,
+    pub vlan: Option<u16>,
+}
+
+impl RoceArgs {
+    /// Gives the index of the GID to use unless the user names one.
+    pub fn add_gids(&self, port: &Port) -> Result<Option<u8>> {
+        let adds = self.address.is_some() || self.vlan.is_some();
+        if port.link_layer() != LinkLayer::Ethernet {
+            let number = port.number();
+            ensure!(!adds, "--address and --vlan are for Ethernet, and port {number} is InfiniBand");
+            return Ok(None);
+        } else if !adds {
+            return Ok(Some(0));
+        }
+        let gid = self.address.map_or_else(|| port.gid(0), |address| Ok(Gid::from(address)))?;
+        let add = |version| {
+            let mut address = RoceAddress::new(gid, version);
+            address.vlan = self.vlan;
+            port.add_gid(address)
+        };
+        let first = add(RoceVersion::V1)?;
+        match add(RoceVersion::V2) {
+            // The card has only version 1.
+            Ok(_) | Err(Error::Port { .. }) => Ok(Some(first)),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+pub fn describe(port: &Port, index: u8) -> Result<Option<Roce>> {
+    let Some(mac) = port.query()?.mac else { return Ok(None) };
+    let RoceAddress { version, vlan, .. } = port.roce_address(index)?;
+    Ok(Some(Roce { mac: mac.to_string(), roce_version: version as u8, vlan }))
+}
+
+/// Linux finds a MAC by itself only for a connection to a link-local GID of version 1.
+pub fn advertise(port: &Port, index: u8, for_datagrams: bool) -> Result<()> {
+    if let Some(Roce { mac, roce_version, .. }) = describe(port, index)? {
+        let gid = port.gid(index)?;
+        if for_datagrams || roce_version != 1 || gid.mac().is_none() {
+            let address = IpAddr::from(gid);
+            say(format_args!(
+                "a Linux peer first needs: ip neigh replace {address} lladdr {mac} nud permanent dev INTERFACE"
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,230 @@
+//! perftest's TCP exchange. In each step the client writes first, and each write is one whole value, since
+//! the stock program takes it with a single read.
+
+use std::fmt::{self, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use mlx4_vfio::{Gid, Mtu, Qpn, RemoteAddress, Srqn};
+
+use super::flags::name;
+use super::plan::{Length, Plan, Side};
+use super::statistics::Rates;
+use crate::peer::{Peer, hex_fields};
+
+/// From 6.28 on, two ends also swap a C structure whose size depends on the build. They skip that for us.
+const VERSION: &[u8; 5] = b"6.24\0";
+const OLDEST_VERSION: f64 = 5.70;
+const VERSION_BYTES: usize = 16;
+/// After the version's NUL, where perftest sends zeroes and reads nothing: the terms follow.
+const WITH_TERMS: u8 = b'M';
+
+/// Small messages go round a page, one to a cache line.
+#[derive(Clone, Copy)]
+pub(super) struct Cycle {
+    pub(super) bytes: u32,
+    pub(super) line: u32,
+}
+
+/// What one end says of one QP.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Record {
+    pub(super) lid: u16,
+    /// How many reads it serves at once.
+    pub(super) reads: u8,
+    pub(super) qpn: Qpn,
+    pub(super) psn: u32,
+    pub(super) buffer: RemoteAddress,
+    pub(super) gid: Option<Gid>,
+    pub(super) srqn: Srqn,
+}
+
+impl Record {
+    fn encode(&self) -> Vec<u8> {
+        let Self { lid, reads, qpn, psn, buffer: RemoteAddress { address, key }, gid, srqn } = self;
+        let mut text = format!("{lid:04x}:{reads:04x}:{:06x}:{psn:06x}:{key:08x}:{address:016x}:", qpn.get());
+        gid.iter().flat_map(|gid| gid.0).for_each(|byte| _ = write!(text, "{byte:02x}:"));
+        format!("{text}{:08x}{}\0", srqn.get(), if gid.is_some() { ":" } else { "" }).into_bytes()
+    }
+
+    fn decode(bytes: &[u8], has_gid: bool) -> Result<Self> {
+        let text = String::from_utf8_lossy(bytes);
+        let gid_widths = if has_gid { &[2; 16][..] } else { &[] };
+        let widths = [&[4, 4, 6, 6, 8, 16], gid_widths, &[8]].concat();
+        let parse = || -> Result<Self> {
+            let fields = hex_fields(text.trim_end_matches(['\0', ':']), &widths)?;
+            ensure!((u128::from(!has_gid)..=0xbfff).contains(&fields[0]), "its LID is no port's");
+            Ok(Self {
+                lid: fields[0] as u16,
+                reads: u8::try_from(fields[1]).context("it serves too many reads")?,
+                qpn: Qpn::new(fields[2] as u32)?,
+                psn: fields[3] as u32,
+                buffer: RemoteAddress { key: fields[4] as u32, address: fields[5] as u64 },
+                gid: has_gid.then(|| Gid(std::array::from_fn(|index| fields[6 + index] as u8))),
+                srqn: Srqn::new(fields[fields.len() - 1] as u32)?,
+            })
+        };
+        parse().with_context(|| format!("the peer sent {text:?} for a QP; do both ends have the same flags?"))
+    }
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { lid, qpn, psn, buffer: RemoteAddress { address, key }, .. } = self;
+        write!(f, "LID {lid:#04x} QPN {qpn} PSN {psn:#08x} RKey {key:#010x} VAddr {address:#016x}")?;
+        if self.srqn.get() != 0 {
+            write!(f, " SRQn {}", self.srqn)?;
+        }
+        self.gid.map_or(Ok(()), |gid| write!(f, " GID {gid}"))
+    }
+}
+
+/// The flags that must agree, and this end's value of each. perftest compares none, and hangs.
+pub(super) fn terms(plan: &Plan, has_gid: bool, gbits: bool) -> [(&'static str, String); 9] {
+    let switch = |is_on| if is_on { "on" } else { "off" }.to_owned();
+    let length = match plan.length {
+        Length::Messages(count) => count.to_string(),
+        Length::Time { whole, .. } => format!("{whole:?}"),
+    };
+    [
+        ("the test", name(plan.test)),
+        ("--connection", name(plan.connection)),
+        ("--size or --all", if plan.is_sweep { "all".into() } else { plan.largest().to_string() }),
+        ("--iters or --duration", length),
+        ("--qp", plan.qps.to_string()),
+        ("--bidirectional", switch(plan.bidirectional)),
+        ("--gid-index", switch(has_gid)),
+        ("--report_gbits", switch(gbits)),
+        ("--verify", switch(plan.verify)),
+    ]
+}
+
+/// Modulo a prime, so that values which differ in one character always differ here.
+fn digest(value: &str) -> u8 {
+    value.bytes().fold(0, |sum, byte| (sum * 131 + u32::from(byte)) % 251) as u8
+}
+
+pub(super) struct Exchange<'a> {
+    pub(super) peer: &'a mut Peer,
+    pub(super) side: Side,
+}
+
+impl Exchange<'_> {
+    fn swap(&mut self, ours: &[u8], what: &str) -> Result<Vec<u8>> {
+        if self.side == Side::Client {
+            self.peer.send(ours)?;
+        }
+        let theirs = self.peer.receive(ours.len(), what)?;
+        if self.side == Side::Server {
+            self.peer.send(ours)?;
+        }
+        Ok(theirs)
+    }
+
+    fn swap_number<const N: usize>(&mut self, ours: [u8; N], what: &str) -> Result<u64> {
+        Ok(self.swap(&ours, what)?.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+    }
+
+    /// Swaps versions, and says whether the peer is `mlx4ctl`, whose terms have then been checked.
+    pub(super) fn greet(&mut self, terms: &[(&str, String)]) -> Result<bool> {
+        let mut ours = [&VERSION[..], &[WITH_TERMS]].concat();
+        ours.extend(terms.iter().map(|(_, value)| digest(value)));
+        ours.resize(VERSION_BYTES, 0);
+        let theirs = self.swap(&ours, "its version")?;
+
+        let text = String::from_utf8_lossy(theirs.split(|&byte| byte == 0).next().unwrap_or_default());
+        match text.parse::<f64>() {
+            Ok(version) if version >= OLDEST_VERSION => {}
+            Ok(_) => bail!("the peer is perftest {text}, but {OLDEST_VERSION:.2} is the oldest that works"),
+            Err(_) => bail!("the peer is no perftest: it sent {text:?} for its version"),
+        }
+        let Some(digests) = theirs[VERSION.len()..].strip_prefix(&[WITH_TERMS]) else { return Ok(false) };
+        for ((flag, value), &their_digest) in terms.iter().zip(digests) {
+            ensure!(digest(value) == their_digest, "the two ends differ in {flag}, which is {value} here");
+        }
+        Ok(true)
+    }
+
+    /// The larger of each wins.
+    pub(super) fn cycle(&mut self) -> Result<Cycle> {
+        let mut agree = |ours: u32, largest: u32, what| {
+            let theirs = self.swap_number(ours.to_be_bytes(), what)?;
+            ensure!(
+                theirs <= largest.into(),
+                "the peer gives {theirs} bytes as {what}, of at most {largest}"
+            );
+            Ok(ours.max(theirs as u32))
+        };
+        Ok(Cycle { bytes: agree(4096, 2 << 20, "its page size")?, line: agree(64, 1024, "its cache line")? })
+    }
+
+    /// The smaller wins.
+    pub(super) fn mtu(&mut self, ours: Mtu) -> Result<Mtu> {
+        match self.swap(&[b'0' + ours.code(), 0], "its MTU")?[..] {
+            [code @ b'1'..=b'5', _] => Ok(ours.min(Mtu::from_bytes(128 << (code - b'0'))?)),
+            ref other => bail!("the peer sent {other:02x?} for its MTU"),
+        }
+    }
+
+    /// The length is not negotiated: the peer's records are as long as ours.
+    pub(super) fn records(&mut self, ours: &[Record]) -> Result<Vec<Record>> {
+        let swap = |record: &Record| {
+            let theirs = self.swap(&record.encode(), "the record of a QP")?;
+            Record::decode(&theirs, record.gid.is_some())
+        };
+        ours.iter().map(swap).collect()
+    }
+
+    /// Records that both ends know already serve as a barrier.
+    pub(super) fn repeat(&mut self, ours: &[Record], theirs: &[Record]) -> Result<()> {
+        ensure!(
+            self.records(ours)?.iter().zip(theirs).all(|(now, before)| now == before),
+            "the peer is at another step; do both ends run the same test, with the same flags?"
+        );
+        Ok(())
+    }
+
+    /// Swaps the results of a bandwidth test: its size, and then its rates.
+    pub(super) fn results(&mut self, size: u32, ours: &Rates) -> Result<(u64, Rates)> {
+        let mut swap = |number: u64| self.swap_number(number.to_be_bytes(), "its results");
+        let (size, messages) = (swap(size.into())?, swap(ours.messages)?);
+        let mut rate = |ours: f64| swap(ours.to_bits()).map(f64::from_bits);
+        let rates =
+            Rates { messages, peak: rate(ours.peak)?, average: rate(ours.average)?, mpps: rate(ours.mpps)? };
+        Ok((size, rates))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const PLAIN: &str = "0002:0010:000a41:3b9ac9:88010100:00007f1234560000:00000041\0";
+
+    #[test]
+    fn records_have_perftests_two_lengths() {
+        let record = Record::decode(PLAIN.as_bytes(), false).unwrap();
+        assert_eq!((record.lid, record.reads, record.qpn.get(), record.srqn.get()), (2, 16, 0xa41, 0x41));
+        assert_eq!(record.buffer, RemoteAddress { address: 0x7f12_3456_0000, key: 0x8801_0100 });
+        assert_eq!((record.encode(), PLAIN.len()), (PLAIN.into(), 59));
+
+        let global = Record { gid: Some(Gid(std::array::from_fn(|index| index as u8 * 17))), ..record };
+        assert_eq!(global.encode().len(), 108);
+        assert_eq!(Record::decode(&global.encode(), true).unwrap(), global);
+        assert!(Record::decode(&global.encode()[..59], false).is_err());
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_damaged_record_is_refused_or_means_what_it_says(at in 0..58_usize, byte: u8) {
+            let mut bytes = PLAIN.as_bytes().to_vec();
+            bytes[at] = byte;
+            if let Ok(record) = Record::decode(&bytes, false) {
+                prop_assert_eq!(record.encode(), bytes.to_ascii_lowercase());
+            }
+        }
+    }
+}
