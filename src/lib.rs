@@ -61,7 +61,7 @@
 //! | [`CompletionQueue`] | [`Device::completion_queue`] | Gives a [`Completion`] for each request |
 //! | [`Srq`], [`OwnedSrq`] | [`XrcDomain`], or their `new` | Receive buffers: yours, or the queue's own |
 //! | [`XrcInitiator`], [`XrcTarget`], [`RcQp`], [`UcQp`], [`UdQp`] | their `new` | Carry [`SendRequest`]s: see [`QueuePair`] |
-//! | [`FastRegion`], [`Registrar`] | their `new` | A key for one I/O at a time |
+//! | [`FastRegion`], [`Registrar`], [`MemoryWindow`] | their `new` | A key for one I/O at a time |
 //!
 //! # Ownership
 //!
@@ -136,6 +136,8 @@ pub mod share;
 
 mod device;
 
+pub mod raw;
+
 #[cfg(doctest)]
 mod compile_fail;
 
@@ -144,8 +146,8 @@ pub use agent::ManagementClass;
 pub use cq::{Completion, CompletionQueue, CqConfig, DatagramSource, Notify, Operation};
 pub use device::{CqeSize, Device, Locator, OpenOptions, Reset, Usage};
 pub use error::{BadCompletion, BoundsError, Error, ErrorKind, PostError, Result, Syndrome, WorkError};
-pub use event::{Event, EventStream, QpFault};
-pub use fw::{Capabilities, Features, FirmwareVersion, Identity};
+pub use event::{Event, EventStream, PortChanges, QpFault};
+pub use fw::{Capabilities, ClockReading, Features, FirmwareVersion, Identity};
 pub use icm::Profile;
 pub use ids::{Qpn, Srqn};
 pub use link::{LinkLayer, Mtu};
@@ -153,12 +155,16 @@ pub use mad::{Mad, MadHeader};
 /// The card in software.
 #[cfg(feature = "model")]
 pub use mlx4_model as model;
-pub use mr::{Destination, FastRegion, Piece, ProtectionDomain, Region, RemoteAccess, RemoteAddress, Source};
+pub use mr::{
+    Destination, FastRegion, MemoryWindow, Piece, ProtectionDomain, Region, RemoteAccess, RemoteAddress,
+    Source, WindowType,
+};
+pub use owner::Quotas;
 pub use port::{PhysicalState, Port, PortInfo, PortState};
 pub use qp::{
-    AddressConfig, AddressHandle, DatagramAddress, GlobalRoute, Grh, QpAttributes, QpState, QpStatus,
-    QueuePair, RcBatch, RcQp, ReceiveQueueConfig, Receives, SendQueueConfig, SendRequest, UcBatch, UcQp,
-    UdBatch, UdQp,
+    AddressConfig, AddressHandle, DatagramAddress, GlobalRoute, Grh, QpAttributes, QpReceiveBatch, QpState,
+    QpStatus, QueuePair, RcBatch, RcQp, ReceiveQueueConfig, Receives, SendQueueConfig, SendRequest, UcBatch,
+    UcQp, UdBatch, UdQp,
 };
 pub use registrar::Registrar;
 pub use srq::{

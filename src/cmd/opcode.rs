@@ -49,6 +49,7 @@ opcodes! {
     0x006 QUERY_ADAPTER,
     0x056 QUERY_FUNC,
     0x007 INIT_HCA,
+    0x00b QUERY_HCA,
     0x008 CLOSE_HCA,
     0x031 NOP,
     0x059 GET_OP_REQ,

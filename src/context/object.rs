@@ -102,7 +102,7 @@ impl Drop for Object {
 pub(crate) struct HeldNumber {
     /// The owner may end up keeping this, with the memory of a QP that is stuck.
     context: Weak<Context>,
-    handle: Handle,
+    pub(crate) handle: Handle,
     pub(crate) last_key_tag: Option<u8>,
 }
 

@@ -33,6 +33,8 @@ pub enum Operation {
     Receive,
     /// A receive that a peer's RDMA write with immediate data used up. Its buffers are untouched.
     ReceiveWrite,
+    /// The binding of a window.
+    Bind,
 }
 
 /// Where a datagram came from.
@@ -49,6 +51,9 @@ pub struct DatagramSource {
     pub pkey_index: u8,
     /// Whether the first 40 bytes of the buffer hold a [`Grh`](crate::Grh). The payload follows them either way.
     pub has_grh: bool,
+    /// The low bits of our LID that it was sent to.
+    #[doc(alias = "dlid_path_bits")]
+    pub path_bits: u8,
 }
 
 /// A request that has finished, well or badly. Fields that are never asked for are never read.
@@ -128,6 +133,7 @@ impl Completion {
             (true, opcode::READ) => Operation::Read,
             (true, opcode::COMPARE_SWAP) => Operation::CompareSwap,
             (true, opcode::FETCH_ADD) => Operation::FetchAdd,
+            (true, opcode::BIND) => Operation::Bind,
             (true, opcode::REGISTER) => Operation::Register,
             (true, opcode::INVALIDATE) => Operation::Invalidate,
             (true, _) => Operation::Send,
@@ -176,17 +182,35 @@ impl Completion {
         self.word_of(&[cqe::RECEIVE_INVALIDATE])
     }
 
-    /// The sender of a datagram. For any other completion the card leaves these fields undefined.
+    /// The sender of a datagram. For any other completion the card leaves these fields undefined. On a CQ with
+    /// [timestamps](crate::CqConfig::timestamps), so it does the LID and the service level.
     #[inline(always)]
     pub fn source(&self) -> Option<DatagramSource> {
+        (self.outcome == Outcome::ReceivedDatagram).then(|| self.source_fields())
+    }
+
+    #[inline(always)]
+    pub(crate) fn source_fields(&self) -> DatagramSource {
         let entry = self.entry;
-        (self.outcome == Outcome::ReceivedDatagram).then_some(DatagramSource {
+        DatagramSource {
             lid: entry.source_lid(),
             qpn: Qpn::from_word(entry.rqpn_or_srqn()),
             service_level: entry.service_level(),
             pkey_index: if entry.flags.opcode() == cqe::RECEIVE { entry.immediate() as u8 & 0x7f } else { 0 },
             has_grh: entry.has_grh(),
-        })
+            path_bits: entry.path_bits(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn sent_immediate(&self) -> bool {
+        self.entry.flags.is_send()
+            && matches!(self.entry.flags.opcode(), opcode::SEND_IMMEDIATE | opcode::WRITE_IMMEDIATE)
+    }
+
+    #[inline(always)]
+    pub(super) fn timestamp(&self) -> u64 {
+        self.entry.timestamp()
     }
 
     /// The ticket for the buffer of an [`OwnedSrq`](crate::OwnedSrq).

@@ -18,6 +18,7 @@ use crate::wq::{Attachments, CqHandle, CqShared, Unpolled};
 
 layout! {
     struct CqContext[0x40] {
+        0x00 => U32 { timestamps[19] },
         0x0c => U32 { log_size[28:24], uar[23:0] },
         /// In microseconds.
         0x10 => moderation_period: U16,
@@ -38,12 +39,13 @@ pub struct CqConfig {
     capacity: u32,
     overcommit: bool,
     vector: Option<u8>,
+    pub(super) timestamps: bool,
 }
 
 impl CqConfig {
     /// A CQ that holds at least `capacity` completions: the sum of the depths of its queues.
     pub fn new(capacity: u32) -> Self {
-        Self { capacity, overcommit: false, vector: None }
+        Self { capacity, overcommit: false, vector: None, timestamps: false }
     }
 
     setters! {
@@ -54,6 +56,9 @@ impl CqConfig {
         /// Sets which of the device's [completion vectors](crate::Device::completion_vectors) its events
         /// use. By default CQs take them in turn.
         vector: u8,
+        /// Sets whether completions have [the card's time](crate::CompletionQueue::timestamp), in place of a datagram's
+        /// source LID and service level. The default is no.
+        timestamps: bool,
     }
 }
 
@@ -87,7 +92,7 @@ pub(super) fn create(device: &Arc<Context>, config: CqConfig) -> Result<Created>
     let (record, rings) =
         (DoorbellRecord::alone(&device.dma)?, Arc::new(Mutex::new(vec![ring.buffer().clone()])));
     object.hold((rings.clone(), record.clone()));
-    hand_over(&object, ring.entries(), record.iova(), config.vector)?;
+    hand_over(&object, ring.entries(), record.iova(), config)?;
 
     let unpolled = Unpolled::new(ring.clone(), queue_of);
     let attachments =
@@ -99,18 +104,24 @@ pub(super) fn create(device: &Arc<Context>, config: CqConfig) -> Result<Created>
 /// A CQ on which nothing ever completes, in the owner's memory.
 pub(crate) fn create_idle(device: &Arc<Context>) -> Result<Object> {
     let object = Object::new(device, Spec::new(Kind::Cq, Memory::Idle([FILLER; _])), Vec::new())?;
-    hand_over(&object, 2, object.grant.idle_record, None).map(|()| object)
+    hand_over(&object, 2, object.grant.idle_record, CqConfig::new(1)).map(|()| object)
 }
 
-fn hand_over(cq: &Object, entries: u32, record: u64, vector: Option<u8>) -> Result<()> {
+fn hand_over(cq: &Object, entries: u32, record: u64, config: CqConfig) -> Result<()> {
     let (cqn, card) = (cq.number(), &cq.context.card);
-    let vector = vector.unwrap_or((cqn % u32::from(card.completion_vectors)) as u8);
+    if config.timestamps && !card.caps.timestamps {
+        return Err(Error::Unsupported("this card cannot put the time into completions".into()));
+    }
+    let vector = config.vector.unwrap_or((cqn % u32::from(card.completion_vectors)) as u8);
     let context = CqContext {
         eqn: card.first_completion_eqn
             + check_range("a completion vector", vector, 0..=card.completion_vectors - 1)?,
         translation: cq.grant.mtt.translation(),
         record: record.into(),
-        ..CqContext::new_zeroed().with_log_size(entries.ilog2()).with_uar(cq.grant.uar)
+        ..CqContext::new_zeroed()
+            .with_log_size(entries.ilog2())
+            .with_uar(cq.grant.uar)
+            .with_timestamps(config.timestamps)
     };
     // Op modifier 1 spares the firmware filling the ring, which software has done.
     cq.send(Command::new(SW2HW_CQ, cqn).op_modifier(card.caps.software_cq_init.into()), &context)

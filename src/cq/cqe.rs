@@ -93,6 +93,19 @@ impl Entry {
     }
 
     #[inline(always)]
+    pub(super) fn path_bits(self) -> u8 {
+        Cqe::PATH_BITS.of(u32::from_be(self.sender)) as u8
+    }
+
+    /// Its upper 32 bits take the place of the service level and the LID. As in Linux, they lag when the rest is zero.
+    #[inline(always)]
+    pub(super) fn timestamp(self) -> u64 {
+        let (high, low) =
+            (U32::get(transmute!(self.level_and_lid)), (TIMESTAMP_LOW.of(self.flags.0) as u16).swap_bytes());
+        u64::from(high.wrapping_add((low == 0).into())) << 16 | u64::from(low)
+    }
+
+    #[inline(always)]
     pub(super) fn service_level(self) -> u8 {
         Cqe::SERVICE_LEVEL.of(u16::from_be(self.level_and_lid[0]).into()) as u8
     }
@@ -141,6 +154,7 @@ pub(super) const ERROR: u8 = 0x1e;
 // In the last dword, read as little-endian. The owner bit is above them.
 const IS_SEND: Bits = bits(30, 30);
 const OPCODE: Bits = bits(28, 24);
+const TIMESTAMP_LOW: Bits = bits(23, 8);
 
 /// A CQE's last dword.
 #[derive(Clone, Copy)]

@@ -27,9 +27,15 @@ pub enum Notify {
 
 impl CompletionQueue {
     fn channel(&mut self) -> Result<&CompChannel> {
+        self.open_channel(true)
+    }
+
+    /// `hears_of_links` counts only the first time.
+    pub(crate) fn open_channel(&mut self, hears_of_links: bool) -> Result<&CompChannel> {
         let (Object { context, .. }, handle) = (&self.handle.0.object, self.handle.0.object.handle());
-        let subscribe =
-            || context.owner.watch_cq(handle).map(|counter| context.listeners.subscribe(counter, true));
+        let subscribe = || {
+            context.owner.watch_cq(handle).map(|counter| context.listeners.subscribe(counter, hears_of_links))
+        };
         let channel = self.channel.take().map_or_else(subscribe, Ok)?;
         Ok(self.channel.insert(channel))
     }
@@ -60,6 +66,11 @@ impl CompletionQueue {
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, notify: Notify) -> Result<()> {
         self.take_event()?;
+        self.request_event(notify)
+    }
+
+    /// The card ignores this while its last event has not been taken.
+    pub(crate) fn request_event(&mut self, notify: Notify) -> Result<()> {
         // The card tells a new request from a repeated one by two bits that count events, from 1.
         let sequence = self.channel()?.events().wrapping_add(1) & 3;
         let (request, index) =

@@ -9,9 +9,11 @@ use crate::dma::{DoorbellRecord, EntryRing, barrier};
 use crate::error::BadCompletion;
 use crate::ids::{MASK_24, Qpn, Srqn};
 use crate::qp::opcode;
+use crate::sync::lock;
 use crate::table::Table;
 use crate::wq::{
-    Attachments, Attention, CqeBytes, Locked, Queue, Receiver, Route, SrqUser, Taken, Unpolled, WrIds,
+    Attachments, Attention, CqeBytes, Locked, Queue, Receiver, Route, SharedCompleter, SrqUser, Taken,
+    Unpolled, WrIds,
 };
 use crate::xrc::{SrqTable, receiving_srq};
 
@@ -23,6 +25,12 @@ pub(crate) fn queue_of(cqe: &CqeBytes) -> Queue {
         Some(srqn) => Queue::XrcSrq(srqn),
         None => Queue::Receiver(entry.qpn()),
     }
+}
+
+/// Gives the `wr_id`.
+#[inline(never)]
+fn complete_shared(srq: &SharedCompleter, slot: u16) -> Option<u64> {
+    lock(srq).complete(slot).map(|taken| taken.wr_id)
 }
 
 /// All that only a CQ's poller uses.
@@ -143,6 +151,16 @@ impl Consumer {
                 Some(&Receiver::Srq(SrqUser { srqn, takes_datagrams })) => {
                     (&mut self.plain_srqs, srqn, takes_datagrams)
                 }
+                Some(Receiver::SrqOfManyCqs(SrqUser { srqn, takes_datagrams }, srq)) => {
+                    let unposted = BadCompletion::SrqSlotNotPosted { cqn, srqn: srqn.get(), slot: wqe_index };
+                    let taken = complete_shared(srq, wqe_index).ok_or(unposted)?;
+                    return Ok(Completion::new(
+                        entry,
+                        Taken::request(taken),
+                        Some(*srqn),
+                        outcome.of_datagram(*takes_datagrams),
+                    ));
+                }
                 // Linux does not read the index of such a CQE, so nothing shows that it is valid.
                 Some(Receiver::Own { wr_ids, takes_datagrams }) => {
                     let unexpected = BadCompletion::NotOutstanding { cqn, qpn: qpn.get(), index: wqe_index };
@@ -201,6 +219,9 @@ impl Consumer {
     /// Skips the CQEs that cleaning has copied, and brings the tables up to date.
     pub(super) fn catch_up(&mut self, locked: &mut Locked) {
         self.consume_up_to(self.index.wrapping_add(locked.unpolled.take_over()));
+        while let Some((cqe, srq)) = locked.unpolled.pop_discarded() {
+            complete_shared(&srq, Entry::parse(&cqe).wqe_index());
+        }
         locked.apply_changes(|queue, route| self.set_route(queue, route));
         locked.looks_ahead = self.xrc_srqs.is_large();
     }
@@ -219,6 +240,7 @@ impl Consumer {
             Queue::PlainSrq(srqn) => self.plain_srqs.set(srqn, srq),
             Queue::Sender(qpn) => self.senders.set(qpn.get(), sender.map(Some)),
             Queue::Receiver(qpn) => self.receivers.set(qpn.get(), receiver.map(Some)),
+            Queue::Discarded => {}
         }
     }
 

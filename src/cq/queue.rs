@@ -19,6 +19,7 @@ pub struct CompletionQueue {
     failure: Arc<Failure>,
     pub(super) handle: CqHandle,
     pub(super) rings: Rings,
+    has_timestamps: bool,
     /// Made when it is first needed, so that a CQ which is only polled takes no descriptor.
     pub(super) channel: Option<Subscription>,
 }
@@ -28,7 +29,7 @@ impl CompletionQueue {
         let Created { handle, ring, record, rings } = context::create(device, config)?;
         let (consumer, failure) =
             (Consumer::new(ring, record, handle.0.attachments.clone()), device.failure.clone());
-        Ok(Self { consumer, failure, handle, rings, channel: None })
+        Ok(Self { consumer, failure, handle, rings, has_timestamps: config.timestamps, channel: None })
     }
 
     pub(super) fn object(&self) -> &Object {
@@ -66,10 +67,43 @@ impl CompletionQueue {
     pub fn poll(&mut self) -> Result<Option<Completion>, BadCompletion> {
         self.consumer.poll(|| self.failure.is_stopped())
     }
+
+    /// Gives `each` the next completions, up to `limit` of them, and says how many there were.
+    ///
+    /// # Errors
+    /// As for [`poll`](CompletionQueue::poll). Those before the bad entry have been given.
+    #[inline(always)]
+    pub fn poll_batch(
+        &mut self,
+        limit: usize,
+        mut each: impl FnMut(Completion),
+    ) -> Result<usize, BadCompletion> {
+        for count in 0..limit {
+            match self.poll()? {
+                Some(completion) => each(completion),
+                None => return Ok(count),
+            }
+        }
+        Ok(limit)
+    }
+
+    /// When one of its completions was written, on the card's [clock](crate::Device::clock). `None` unless the CQ was
+    /// created with [timestamps](CqConfig::timestamps), and for a failure.
+    #[doc(alias = "ibv_wc_read_completion_ts")]
+    #[inline(always)]
+    pub fn timestamp(&self, completion: &Completion) -> Option<u64> {
+        (self.has_timestamps && completion.status().is_ok()).then(|| completion.timestamp())
+    }
+
+    /// Does now what the next poll would do for queues that have come or gone.
+    pub(crate) fn catch_up(&mut self) {
+        self.consumer.attachments.clone().with_lock(|locked| self.consumer.catch_up(locked));
+    }
 }
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
+        self.catch_up();
         self.consumer.attachments.abandon();
     }
 }

@@ -62,7 +62,7 @@ pub(super) fn run(
     })?;
 
     let firmware = stages.go_on(firmware)?;
-    let FirmwareInfo { version, pages, error_buffer } =
+    let FirmwareInfo { version, pages, error_buffer, clock } =
         stages.run(Stage::QueryFirmware, || FirmwareInfo::query(&firmware, &*platform))?;
 
     let firmware = stages.go_on(firmware)?;
@@ -106,7 +106,7 @@ pub(super) fn run(
         .run(Stage::EventQueues, || Events::start(&firmware, &icm, &caps, &uars.bar.uars, interrupts))?;
 
     let firmware = stages.go_on(firmware)?;
-    let hca = Arc::new(Hca::new(firmware, icm, caps, uars, events, cqe_size as usize));
+    let hca = Arc::new(Hca::new(firmware, icm, caps, uars, events, clock, cqe_size as usize));
     op_req::serve(&hca);
     let ((context, events, agent), identity) = stages.run(Stage::Ports, || {
         Ok((

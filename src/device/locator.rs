@@ -40,10 +40,14 @@ enum Place {
 
 impl Locator {
     /// The one card on `vfio-pci`, through its owner if it has one, or the model on a host that has no ConnectX at all.
+    /// Under `mlx4ctl run`, which sets [`SOCKET_VARIABLE`](crate::share::SOCKET_VARIABLE), it is the card of that.
     ///
     /// # Errors
     /// [`Error::Host`], which lists the cards, if the choice is not obvious.
     pub fn discover() -> Result<Self> {
+        if let Some(socket) = std::env::var_os(share::SOCKET_VARIABLE) {
+            return Ok(Self(Place::Shared(socket.into())));
+        }
         let Some(card) = Sysfs::host().obvious_card()? else { return "model".parse() };
         let card = Self(Place::Pci(card));
         Ok(card.owner().unwrap_or(card))

@@ -24,9 +24,9 @@ use crate::context::Context;
 use crate::cq::{CompletionQueue, CqConfig, create_idle};
 use crate::error::{Error, Result};
 use crate::event::{Event, EventStream};
-use crate::fw::{Capabilities, Identity};
+use crate::fw::{Capabilities, ClockReading, Identity};
 use crate::mr::ProtectionDomain;
-use crate::owner::{Counts, Hca};
+use crate::owner::{Counts, Hca, Quotas};
 use crate::port::Port;
 use crate::share::{Connection, Listener, Offer, Server};
 use crate::stage::Stage;
@@ -61,7 +61,7 @@ pub struct Usage {
 #[doc(alias("ibv_context", "hca"))]
 pub struct Device {
     side: Side,
-    context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
     events: EventStream,
     identity: Identity,
     stages: Vec<(Stage, Duration)>,
@@ -125,6 +125,11 @@ impl Device {
     /// What it can do at most.
     pub fn capabilities(&self) -> &Capabilities {
         self.context.caps()
+    }
+
+    /// How much of that is set up.
+    pub fn quotas(&self) -> Quotas {
+        self.context.card.quotas
     }
 
     /// How long each stage of bring-up took. A client has none.
@@ -246,7 +251,16 @@ impl Device {
         self.context.owner.check_health()
     }
 
-    /// The device's clock, which has an arbitrary start. It is real time, unless a model runs on a virtual clock.
+    /// Reads the card's own clock, which [timestamps](CqConfig::timestamps) come from.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`] if the card has none, or a failed command.
+    #[doc(alias = "ibv_query_rt_values_ex")]
+    pub fn clock(&self) -> Result<ClockReading> {
+        self.context.owner.clock()
+    }
+
+    /// The host's clock, which has an arbitrary start. It is real time, unless a model runs on a virtual clock.
     pub fn now(&self) -> Duration {
         self.context.platform.now()
     }

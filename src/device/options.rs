@@ -118,11 +118,19 @@ impl OpenOptions {
     /// stage fails. Either way the card is left stopped, and no memory stays pinned.
     pub fn open(&self, locator: &Locator) -> Result<Device> {
         match locator.shared_socket() {
-            Some(socket) => Device::attach(socket, self.blueflame),
+            Some(socket) => self.attach(socket),
             None => {
                 bring_up::run(locator.open()?, self, None, Some(locator)).map_err(bring_up::Halt::into_error)
             }
         }
+    }
+
+    /// Like [`OpenOptions::open`] for `shared:PATH`. A program that calls only this carries no code for booting a card.
+    ///
+    /// # Errors
+    /// [`Host`](crate::Error::Host) if no owner is there, or if it refuses.
+    pub fn attach(&self, socket: impl AsRef<std::path::Path>) -> Result<Device> {
+        Device::attach(socket.as_ref(), self.blueflame)
     }
 
     /// Like [`OpenOptions::open`], for a card that the caller's own [`Platform`] reaches.

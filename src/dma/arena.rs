@@ -39,12 +39,12 @@ struct Mapping {
 
 impl Mapping {
     fn allocate(space: &Arc<Space>, len: usize) -> Result<Arc<Self>> {
-        Self::new(space, space.platform.allocate(len)?)
+        Self::new(space, space.platform.allocate(len)?, 0)
     }
 
-    fn new(space: &Arc<Space>, memory: HostMemory) -> Result<Arc<Self>> {
+    fn new(space: &Arc<Space>, memory: HostMemory, skew: u64) -> Result<Arc<Self>> {
         let (len, memory) = (memory.len(), Arc::new(memory));
-        let iova = space.iovas.allocate(len as u64)?;
+        let iova = space.iovas.allocate(len as u64, skew)?;
         space.platform.map_dma(iova, &memory).inspect_err(|_| space.iovas.free(iova, len as u64))?;
         lock(&space.mapped).insert(iova, memory.clone());
         space.pinned.fetch_add(len as u64, Relaxed);
@@ -119,14 +119,15 @@ impl Dma {
         self.allocate(len.checked_next_multiple_of(PAGE).unwrap_or(usize::MAX))
     }
 
-    /// Maps the user's memory, of which `len` bytes at `offset` are the buffer.
+    /// Maps the user's memory, of which `len` bytes at `offset` are the buffer. See [`Iovas::allocate`] for `skew`.
     pub(crate) fn adopt(
         self: &Arc<Self>,
         memory: HostMemory,
         offset: usize,
         len: usize,
+        skew: u64,
     ) -> Result<Arc<DmaBuf>> {
-        let mapping = Mapping::new(&self.space, memory)?;
+        let mapping = Mapping::new(&self.space, memory, skew)?;
         self.in_use.fetch_add(len as u64, Relaxed);
         Ok(Arc::new(DmaBuf { dma: self.clone(), mapping, offset, len, is_carved: false }))
     }
@@ -189,6 +190,10 @@ impl DmaBuf {
         self.mapping.unmap();
     }
 
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.mapping.memory.is_read_only()
+    }
+
     pub(crate) fn iova(&self) -> u64 {
         self.mapping.iova + self.offset as u64
     }
@@ -229,9 +234,10 @@ impl Drop for DmaBuf {
             let mut arenas = lock(&self.dma.arenas);
             arenas.blocks.free(self.iova(), block_order(self.len));
             // One empty arena is kept, so that a queue that comes and goes costs no system call.
-            if let Some(surplus) = arenas.blocks.take_surplus() {
-                arenas.by_iova.remove(&surplus);
-            }
+            let surplus = arenas.blocks.take_surplus().and_then(|iova| arenas.by_iova.remove(&iova));
+            // MPI libraries hook `munmap`, and may come back into the driver from there.
+            drop(arenas);
+            drop(surplus);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use super::Buddy;
+use super::{Buddy, PAGE};
 use crate::error::{Error, Result};
 use crate::platform::{HUGE_PAGE, Platform};
 use crate::sync::lock;
@@ -13,8 +13,9 @@ const IOVA_ORDER: u32 = 57;
 const FOUR_GIB: u64 = 1 << 32;
 
 pub(crate) trait Iovas: Send + Sync {
-    /// The address is a multiple of `len` rounded up to a power of two.
-    fn allocate(&self, len: u64) -> Result<u64>;
+    /// The address is a multiple of `len` rounded up to a power of two. For a huge page or more, it then moves up to lie
+    /// as far into a huge page as `skew` does, in whole pages.
+    fn allocate(&self, len: u64, skew: u64) -> Result<u64>;
 
     fn free(&self, iova: u64, len: u64);
 }
@@ -36,15 +37,23 @@ impl IovaSpace {
 }
 
 impl Iovas for IovaSpace {
-    fn allocate(&self, len: u64) -> Result<u64> {
+    fn allocate(&self, len: u64, skew: u64) -> Result<u64> {
+        let skew = skew_of(skew, len);
         let exhausted =
             Error::Exhausted { what: "bus addresses", fix: "drop large regions, or use smaller ones" };
-        choose_iova(&mut lock(&self.free), Buddy::order(len)).ok_or(exhausted)
+        choose_iova(&mut lock(&self.free), Buddy::order(skew + len))
+            .map(|block| block + skew)
+            .ok_or(exhausted)
     }
 
     fn free(&self, iova: u64, len: u64) {
-        lock(&self.free).free(iova, Buddy::order(len));
+        let skew = skew_of(iova, len);
+        lock(&self.free).free(iova - skew, Buddy::order(skew + len));
     }
+}
+
+fn skew_of(address: u64, len: u64) -> u64 {
+    if len < HUGE_PAGE as u64 { 0 } else { address % HUGE_PAGE as u64 & !(PAGE as u64 - 1) }
 }
 
 /// The lowest address above 4 GiB, if the IOMMU has any. Hosts have their memory there, and their bridges' 64-bit

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::eqe::Report;
 use super::queue::EventQueue;
 use crate::error::{Error, Result};
-use crate::event::{Event, Listeners};
+use crate::event::{Event, Listeners, PortChanges};
 use crate::icm::Layout;
 use crate::ids::Qpn;
 use crate::platform::EventCounter;
@@ -37,6 +37,7 @@ pub(crate) struct Dispatch {
     /// By CQ number.
     comp_channels: BTreeMap<u32, Arc<dyn EventCounter>>,
     last_wqes: BTreeMap<Qpn, LastWqe>,
+    pub(crate) port_changes: BTreeMap<u8, PortChanges>,
     /// The token and status of the last command that reported by event.
     pub(super) last_command: Option<(u16, u8)>,
     /// The firmware's requests for work that nobody has taken up.
@@ -69,6 +70,13 @@ impl Dispatch {
                 self.comp_channels.get(&cqn).iter().for_each(|counter| counter.add(1))
             }
             Report::Request => self.op_requests = self.op_requests.saturating_add(1),
+            Report::PortChanged(port, new) => {
+                let all = self.port_changes.entry(port).or_default();
+                (all.lid, all.gids) = (all.lid + new.lid, all.gids + new.gids);
+                (all.pkeys, all.reregistrations) =
+                    (all.pkeys + new.pkeys, all.reregistrations + new.reregistrations);
+                self.announce(Event::PortChanged(port));
+            }
             Report::Event(event) => self.announce(event),
         }
     }

@@ -3,7 +3,7 @@
 use zerocopy::big_endian::U32;
 
 use crate::bits::{Bits, bits};
-use crate::event::{ECC_ERROR, EE_FATAL, Event, FATAL_WARNING, QpFault};
+use crate::event::{ECC_ERROR, EE_FATAL, Event, FATAL_WARNING, PortChanges, QpFault};
 use crate::fw::{Capabilities, Features};
 use crate::ids::{MASK_24, Qpn, Srqn};
 
@@ -14,7 +14,7 @@ layout! {
         0x03 => subtype: u8,
         /// The QP, SRQ or CQ, a command's token, or the port of a manager's change or a bad cable.
         0x04 => subject: U32,
-        /// The first is a port change's, and the second a command's or a CQ error's.
+        /// The first is a port change's. The second is a command's or a CQ error's, or what a manager has changed.
         0x0c => U32 { port[31:28], status[7:0] },
     }
 }
@@ -87,10 +87,28 @@ pub(super) enum Report {
     },
     /// The firmware has work for the driver.
     Request,
+    PortChanged(u8, PortChanges),
     Event(Event),
 }
 
 impl Eqe {
+    fn port_changes(&self) -> PortChanges {
+        // The subtype is the attribute that was set.
+        const GUID_INFO: u8 = 0x14;
+        const PORT_INFO: u8 = 0x15;
+        const PKEY_TABLE: u8 = 0x16;
+        const PREFIX: u32 = 1 << 1;
+        const LID: u32 = 1 << 2;
+        const REREGISTER: u32 = 1 << 3;
+        let has = |field| self.subtype == PORT_INFO && self.status() & field != 0;
+        PortChanges {
+            lid: has(LID).into(),
+            gids: (has(PREFIX) || self.subtype == GUID_INFO).into(),
+            pkeys: (self.subtype == PKEY_TABLE).into(),
+            reregistrations: has(REREGISTER).into(),
+        }
+    }
+
     pub(super) fn decode(&self) -> Report {
         let word = self.subject.get();
         let (qpn, srqn) = (Qpn::from_word(word), Srqn::from_word(word));
@@ -107,7 +125,7 @@ impl Eqe {
             RECOVERABLE_ERROR if self.subtype == UNSUPPORTED_CABLE => Event::UnsupportedCable,
             PORT_CHANGE if self.subtype == PORT_WENT_DOWN => Event::PortDown(self.port() as u8),
             PORT_CHANGE => Event::PortActive(self.port() as u8),
-            PORT_MANAGEMENT_CHANGE => Event::PortChanged(word as u8),
+            PORT_MANAGEMENT_CHANGE => return Report::PortChanged(word as u8, self.port_changes()),
             ESTABLISHED => Event::Established(qpn),
             SEND_QUEUE_DRAINED => Event::SendQueueDrained(qpn),
             LAST_WQE => Event::LastReceiveTaken(qpn),

@@ -19,6 +19,7 @@ pub enum Event {
     /// This port lost its link.
     PortDown(u8),
     /// A manager changed this port's LID, P_Keys or GIDs, or has restarted. Query it again, and renew its joins.
+    /// [`Port::changes`](crate::Port::changes) tells which it was.
     PortChanged(u8),
     /// The QP got its first packet while it was only ready to receive.
     Established(Qpn),
@@ -112,6 +113,20 @@ impl fmt::Display for Event {
             }
         }
     }
+}
+
+/// How often a subnet manager has changed each thing of a port. [`Port::changes`](crate::Port::changes) gives it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct PortChanges {
+    /// Its LID.
+    pub lid: u64,
+    /// Its GUIDs, or the subnet's prefix.
+    pub gids: u64,
+    /// Its P_Keys.
+    pub pkeys: u64,
+    /// Its requests to register again with the subnet administrator.
+    pub reregistrations: u64,
 }
 
 /// What took a QP to the error state.

@@ -11,6 +11,6 @@ mod stream;
 pub(crate) use channel::CompChannel;
 pub(crate) use failure::{Cause, Failure};
 pub(crate) use kinds::{ECC_ERROR, EE_FATAL, FATAL_WARNING};
-pub use kinds::{Event, QpFault};
+pub use kinds::{Event, PortChanges, QpFault};
 pub(crate) use listeners::{Listeners, Subscription};
 pub use stream::EventStream;

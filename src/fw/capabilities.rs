@@ -27,8 +27,12 @@ layout! {
         0x26 => U16 { system_eqs[11:0] },
         0x29 => log_requester_reads: u8,
         0x2b => log_responder_reads: u8,
+        0x35 => u8 { ack_delay[4:0] },
         0x37 => u8 { ports[3:0] },
         0x38 => log_message_bytes: u8,
+        /// Bit `i` is set if a path's static rate can be `i`.
+        0x3c => static_rates: U16,
+        0x3e => u8 { timestamps[7] },
         0x40 => features: U64,
         0x48 => u8 { reserved_uars[7:4] },
         /// Of the size in MiB.
@@ -59,6 +63,7 @@ layout! {
         0x94 => U32 {
             roce_v2[19],
             fast_registration[11],
+            type_2b_windows[10],
             type_2_windows[9],
             remote_invalidation[7],
             local_invalidation[6],
@@ -79,6 +84,8 @@ layout! {
 
 /// The slots that a send queue with the smallest WQEs leaves to the card's prefetching.
 const MOST_SEND_HEADROOM: u32 = 33;
+/// What the card adds to InfiniBand's code for a rate.
+pub(crate) const STATIC_RATE_OFFSET: u8 = 5;
 
 bitflags::bitflags! {
     /// What a card can do. It sets more bits than have names here.
@@ -96,6 +103,10 @@ bitflags::bitflags! {
         const SRQ = 1 << 6;
         /// Checksums for IP over InfiniBand.
         const IPOIB_CHECKSUM = 1 << 7;
+        /// Ports count packets with a bad P_Key.
+        const BAD_PKEY_COUNTER = 1 << 8;
+        /// Ports count datagrams with a bad Q_Key.
+        const BAD_QKEY_COUNTER = 1 << 9;
         /// One port can be InfiniBand while the other is Ethernet.
         const MIXED_PORTS = 1 << 12;
         /// Memory windows.
@@ -104,6 +115,8 @@ bitflags::bitflags! {
         const PATH_MIGRATION = 1 << 17;
         /// Atomic operations.
         const ATOMICS = 1 << 18;
+        /// A datagram leaves only by its QP's port.
+        const UD_PORT_CHECK = 1 << 20;
         /// RDMA over Ethernet.
         const ROCE = 1 << 30;
         /// Steering of unicast packets by a table.
@@ -200,6 +213,18 @@ pub struct Capabilities {
     /// Reads and atomics that one QP may be serving.
     #[doc(alias = "max_qp_rd_atom")]
     pub max_responder_reads: u32,
+    /// How long it may take to acknowledge: 4.096 µs times 2 to this power.
+    #[doc(alias = "local_ca_ack_delay")]
+    pub ack_delay: u8,
+    /// Whether it has [fast regions](crate::FastRegion).
+    pub fast_registration: bool,
+    /// Whether it has [windows](crate::MemoryWindow) of type 2. [`Features::MEMORY_WINDOWS`] is for type 1.
+    pub type_2_windows: bool,
+    /// Whether those are of type 2B, whose QP can be destroyed while they are bound.
+    pub type_2b_windows: bool,
+    /// Whether it has a [clock](crate::Device::clock), and can put the time into completions.
+    pub timestamps: bool,
+    pub(crate) static_rates: u16,
     pub(crate) reserved: Reserved,
     pub(crate) entry_bytes: EntrySizes,
     pub(crate) max_send_wqe_bytes: usize,
@@ -211,8 +236,6 @@ pub struct Capabilities {
     pub(crate) blueflame: Option<BlueFlameShape>,
     pub(crate) counters: u32,
     pub(crate) software_cq_init: bool,
-    pub(crate) type_2_windows: bool,
-    pub(crate) fast_registration: bool,
     pub(crate) roce_v2: bool,
     pub(crate) mad_demux: bool,
     pub(crate) recoverable_error_event: bool,
@@ -237,6 +260,13 @@ impl Capabilities {
     /// target with this number would let its peer use up their buffers.
     pub(crate) fn plain_srq_xrcd(&self) -> u32 {
         self.reserved.xrc_domains
+    }
+
+    /// The card's code for InfiniBand's `rate`. As in Linux, a rate that it lacks becomes the next code down that it has.
+    pub(crate) fn static_rate(&self, rate: u8) -> u8 {
+        const SDR: u8 = 2 + STATIC_RATE_OFFSET;
+        let code = if rate == 0 { 0 } else { rate.saturating_add(STATIC_RATE_OFFSET).min(15) };
+        (0..=code).rfind(|&code| code <= SDR || self.static_rates >> code & 1 != 0).unwrap_or(0)
     }
 
     pub(crate) fn has_roce(&self) -> bool {
@@ -320,7 +350,11 @@ impl Capabilities {
             }),
             counters: raw.counters.get(),
             software_cq_init: raw.software_cq_init(),
+            ack_delay: raw.ack_delay(),
+            timestamps: raw.timestamps(),
+            static_rates: raw.static_rates.get(),
             type_2_windows: raw.type_2_windows(),
+            type_2b_windows: raw.type_2b_windows(),
             fast_registration: raw.fast_registration()
                 && raw.local_invalidation()
                 && raw.remote_invalidation(),

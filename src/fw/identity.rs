@@ -4,6 +4,7 @@ use std::fmt;
 
 use zerocopy::big_endian::{U16, U32, U64};
 
+use super::Clock;
 use super::smp::{Attribute, NodeInfo};
 use crate::cmd::opcode::{QUERY_ADAPTER, QUERY_FW};
 use crate::cmd::{Command, Commands, ErrorBuffer};
@@ -25,6 +26,8 @@ layout! {
         0x38 => error_buffer_words: U32,
         /// It counts 64-bit BARs.
         0x3c => u8 { error_buffer_bar[7:6] },
+        0x50 => clock_offset: U64,
+        0x58 => u8 { clock_bar[7:6] },
     }
 }
 
@@ -59,6 +62,7 @@ pub(crate) struct FirmwareInfo {
     /// How much host memory the firmware runs in.
     pub(crate) pages: u64,
     pub(crate) error_buffer: ErrorBuffer,
+    pub(crate) clock: Clock,
 }
 
 impl FirmwareInfo {
@@ -78,7 +82,8 @@ impl FirmwareInfo {
         let bar = platform.map_bar(reply.error_buffer_bar() * 2)?;
         let error_buffer =
             ErrorBuffer::new(bar, reply.error_buffer_offset.get(), reply.error_buffer_words.get())?;
-        Ok(Self { version, pages: reply.pages.get().into(), error_buffer })
+        let clock = Clock::new(reply.clock_bar() * 2, reply.clock_offset.get());
+        Ok(Self { version, pages: reply.pages.get().into(), error_buffer, clock })
     }
 }
 

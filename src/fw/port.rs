@@ -12,6 +12,7 @@ layout! {
         0x00 => u8 { link_is_up[7], senses_by_default[4], prefers_ethernet[3], can_ethernet[1], can_infiniband[0] },
         0x02 => max_ethernet_mtu: U16,
         0x05 => ethernet_speed: u8,
+        0x07 => u8 { log_gids[7:4], log_pkeys[3:0] },
         0x12 => mac: [u8; 6],
     }
 }

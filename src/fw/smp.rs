@@ -88,8 +88,12 @@ layout! {
         0x22 => u8 { lmc[2:0] },
         0x23 => u8 { speed[7:4], speeds_enabled[3:0] },
         0x24 => u8 { mtu[7:4], manager_service_level[3:0] },
-        0x29 => u8 { max_mtu[3:0] },
+        0x25 => u8 { max_lanes[7:4] },
+        0x29 => u8 { init_type_reply[7:4], max_mtu[3:0] },
         0x2b => u8 { operational_lanes[7:4] },
+        0x2e => bad_pkeys: U16,
+        0x30 => bad_qkeys: U16,
+        0x33 => u8 { subnet_timeout[4:0] },
         0x3e => u8 { extended_speed[7:4] },
         0x3f => extended_speeds_enabled: u8,
     }
@@ -97,6 +101,17 @@ layout! {
 
 impl Attribute for PortAttribute {
     const ID: u16 = 0x0015;
+}
+
+layout! {
+    /// Mellanox's own.
+    pub(crate) struct ExtendedPortInfo[64] {
+        0x0f => u8 { is_fdr10[0] },
+    }
+}
+
+impl Attribute for ExtendedPortInfo {
+    const ID: u16 = 0xff90;
 }
 
 layout! {

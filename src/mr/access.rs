@@ -15,7 +15,7 @@ bitflags::bitflags! {
 }
 
 bitflags::bitflags! {
-    /// In the order that an MPT entry and a fast-register WQE have them.
+    /// In the order that an MPT entry and a fast-register WQE have them. The WQE lacks the last.
     #[derive(Clone, Copy, Debug)]
     pub(crate) struct Rights: u8 {
         const LOCAL_READ = 1 << 0;
@@ -23,6 +23,7 @@ bitflags::bitflags! {
         const REMOTE_READ = 1 << 2;
         const REMOTE_WRITE = 1 << 3;
         const ATOMIC = 1 << 4;
+        const BIND = 1 << 5;
     }
 }
 

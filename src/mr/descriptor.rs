@@ -31,6 +31,12 @@ impl Sge {
     /// Ends a short scatter list, by a key that no region has.
     pub(crate) const END_OF_LIST: Self = Self { byte_count: 0, lkey: 0x100, address: 0 };
 
+    /// A count of zero means 2 GiB to the card. In a send, empty inline data is the way to say nothing.
+    #[inline(always)]
+    pub(super) fn count_of(len: u32) -> u32 {
+        if len == 0 { Self::INLINE } else { len }
+    }
+
     /// Writes a receive's list from `at` on, and ends it if the WQE has room for more.
     #[inline(always)]
     pub(crate) fn write_scatter_list<const MIN: usize>(
@@ -72,6 +78,30 @@ pub struct Source(pub(crate) Sge);
 #[derive(Clone, Copy)]
 #[doc(alias("sge", "ibv_sge"))]
 pub struct Destination(pub(crate) Sge);
+
+#[allow(unsafe_code)]
+impl Source {
+    /// Any bytes of any region, as an `ibv_sge` names them. `len` must be below 2 GiB.
+    ///
+    /// # Safety
+    /// The card reads whatever region has `lkey` when the request runs. Nothing may have a mutable reference to those bytes then.
+    #[inline(always)]
+    pub unsafe fn from_raw(address: u64, len: u32, lkey: u32) -> Self {
+        Self(Sge { byte_count: Sge::count_of(len), lkey, address })
+    }
+}
+
+#[allow(unsafe_code)]
+impl Destination {
+    /// Like [`Source::from_raw`]. To the card, a `len` of zero is 2 GiB.
+    ///
+    /// # Safety
+    /// The card writes whatever region has `lkey` when the request runs. Nothing may have a reference to those bytes then.
+    #[inline(always)]
+    pub unsafe fn from_raw(address: u64, len: u32, lkey: u32) -> Self {
+        Self(Sge { byte_count: len, lkey, address })
+    }
+}
 
 macro_rules! describe_sge {
     ($($name:ident),+) => {$(

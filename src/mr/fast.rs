@@ -104,8 +104,7 @@ impl FastRegion {
         // A list of its own, since an earlier request may not have been read yet.
         let page_list = self.object.context.dma.allocate((list.len() + 1) * size_of::<U64>())?;
         page_list.store(0, &list[..])?;
-        // Only the tag moves. A carry out of it would name another region.
-        let key = self.key & !mpt::KEY_TAG.mask | mpt::KEY_TAG.of(self.key.wrapping_add(1));
+        let key = mpt::next_key(self.key);
         let remote = RemoteAddress { address: mpt::fresh_address(start, len)?, key };
         let binding = Binding { remote, len: len as u64, access, page_list: page_list.iova() };
         let registration = Registration { _memory: region.memory.clone(), _page_list: page_list };

@@ -1,4 +1,4 @@
-//! Protection domains, memory regions and the descriptors that requests carry.
+//! Protection domains, memory regions and windows, and the descriptors that requests carry.
 //!
 //! Linux: `mr.c` and `pd.c`. Notes: `docs/hw-notes.md#keys`.
 
@@ -8,7 +8,9 @@ mod fast;
 mod mpt;
 mod pd;
 mod pinned;
+mod raw;
 mod region;
+mod window;
 
 pub(crate) use access::Rights;
 pub use access::{RemoteAccess, RemoteAddress};
@@ -18,4 +20,6 @@ pub(crate) use fast::Binding;
 pub use fast::{FastRegion, Piece};
 pub use pd::ProtectionDomain;
 pub(crate) use pinned::Pending;
+pub use raw::{Access, Mr, MrAttributes};
 pub use region::Region;
+pub use window::{Bind, MemoryWindow, Mw, WindowType};

@@ -3,8 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::mpt::{self, Registered};
-use super::{Destination, Piece, ProtectionDomain, RemoteAccess, RemoteAddress, Sge, Source};
+use super::{Destination, Piece, ProtectionDomain, RemoteAccess, RemoteAddress, Rights, Sge, Source, mpt};
 use crate::context::Object;
 use crate::dma::DmaBuf;
 use crate::error::{BoundsError, Result, check_range};
@@ -25,6 +24,7 @@ pub struct Region {
     address: u64,
     key: u32,
     len: usize,
+    pub(super) rights: Rights,
     pub(crate) object: Arc<Object>,
     pub(crate) memory: Arc<DmaBuf>,
     /// After `object`, so that the card is first asked to let go.
@@ -32,7 +32,7 @@ pub struct Region {
 }
 
 /// Gives the user's memory back when its region is dropped, even if the card or a fast registration holds on.
-struct Revoker(Arc<DmaBuf>);
+pub(super) struct Revoker(pub(super) Arc<DmaBuf>);
 
 impl Drop for Revoker {
     fn drop(&mut self) {
@@ -58,7 +58,17 @@ impl Region {
     /// # Errors
     /// As there.
     pub fn with_access(pd: &ProtectionDomain, len: usize, access: RemoteAccess) -> Result<Self> {
-        Self::register(pd, pd.context().dma.allocate(check_size(len)?)?, access, None)
+        Self::register(pd, pd.context().dma.allocate(check_size(len)?)?, access.into(), None)
+    }
+
+    /// Like [`Region::new`], for memory that peers reach only through [windows](crate::MemoryWindow).
+    ///
+    /// # Errors
+    /// As there.
+    #[doc(alias = "IBV_ACCESS_MW_BIND")]
+    pub fn for_windows(pd: &ProtectionDomain, len: usize) -> Result<Self> {
+        let rights = Rights::from(RemoteAccess::empty()) | Rights::BIND;
+        Self::register(pd, pd.context().dma.allocate(check_size(len)?)?, rights, None)
     }
 
     /// Registers memory that the caller owns. It is pinned until the region is dropped.
@@ -80,19 +90,28 @@ impl Region {
         // SAFETY: the caller keeps the bytes writable until the revoker has ended the card's access, and the
         // region's copies and its MPT entry stay within them.
         let (pages, offset) =
-            unsafe { HostMemory::around(memory.cast(), len, pd.context().platform.page_size()) }?;
-        let memory = pd.context().dma.adopt(pages, offset, len)?;
-        Self::register(pd, memory.clone(), access, Some(Revoker(memory)))
+            unsafe { HostMemory::around(memory.cast(), len, pd.context().platform.page_size(), false) }?;
+        let memory = pd.context().dma.adopt(pages, offset, len, 0)?;
+        Self::register(pd, memory.clone(), access.into(), Some(Revoker(memory)))
     }
 
     fn register(
         pd: &ProtectionDomain,
         memory: Arc<DmaBuf>,
-        access: RemoteAccess,
+        rights: Rights,
         revoker: Option<Revoker>,
     ) -> Result<Self> {
-        let Registered { object, key, address } = mpt::register(pd, &memory, access)?;
-        Ok(Self { address, key, len: memory.len(), object, memory, _revoker: revoker })
+        let address = mpt::fresh_address(memory.iova(), memory.len())?;
+        let (object, key) = mpt::register(pd, &memory, address, rights, None)?;
+        Ok(Self {
+            address,
+            key,
+            len: memory.len(),
+            rights,
+            object: Arc::new(object),
+            memory,
+            _revoker: revoker,
+        })
     }
 
     /// Its size in bytes, which is never zero.
@@ -113,8 +132,7 @@ impl Region {
     /// If they are not all in the region, or are more than 1 GiB.
     #[inline(always)]
     pub fn source(&self, offset: usize, len: usize) -> Result<Source, BoundsError> {
-        // A count of zero means 2 GiB to the card. Empty inline data is the way to say nothing.
-        let byte_count = if len == 0 { Sge::INLINE } else { len as u32 };
+        let byte_count = Sge::count_of(len as u32);
         self.check(offset, len, len <= MAX_DESCRIPTOR)?;
         Ok(Source(Sge { byte_count, lkey: self.key, address: self.address + offset as u64 }))
     }
@@ -169,7 +187,7 @@ impl Region {
     }
 }
 
-fn check_size(len: usize) -> Result<usize> {
+pub(super) fn check_size(len: usize) -> Result<usize> {
     check_range("a region's size in bytes", len, 1..=MAX_REGION)
 }
 

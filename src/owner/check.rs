@@ -46,7 +46,8 @@ const SRQ_FIELDS: &[(usize, Names)] = &[
 ];
 const CQ_RING: &[(usize, Names)] = &[(0x18, Mtt)];
 const CQ_FIELDS: &[(usize, Names)] = &[(0x0c, Uar)];
-const MPT_FIELDS: &[(usize, Names)] = &[(0x08, Itself), (0x0c, Parent(Kind::Pd)), (0x2c, Mtt)];
+const MPT_FIELDS: &[(usize, Names)] = &[(0x08, Itself), (0x0c, Parent(Kind::Pd))];
+const MPT_PAGES: &[(usize, Names)] = &[(0x2c, Mtt)];
 
 fn refuse<T>(what: impl std::fmt::Display) -> Result<T> {
     Err(Error::Invalid(format!("the card's owner refuses {what}")))
@@ -57,7 +58,7 @@ pub(super) fn spec(spec: &Spec, parents: &[Kind]) -> Result<()> {
     const QPN_TAG: u32 = 1 << 23;
     let is_plain = spec.qpn_tag == 0 && !spec.blueflame;
     let fits = match (spec.kind, spec.memory) {
-        (Kind::Pd | Kind::Xrcd, Memory::None) | (Kind::Cq, Memory::Idle(_)) => is_plain,
+        (Kind::Pd | Kind::Xrcd | Kind::Mw, Memory::None) | (Kind::Cq, Memory::Idle(_)) => is_plain,
         (Kind::Mpt, Memory::Unwritten(count)) => is_plain && count > 0,
         (Kind::Mpt | Kind::Cq | Kind::Srq, Memory::Pages { .. }) => is_plain,
         (Kind::Qp, Memory::Pages { .. } | Memory::Idle(_)) => spec.qpn_tag & !QPN_TAG == 0,
@@ -65,6 +66,7 @@ pub(super) fn spec(spec: &Spec, parents: &[Kind]) -> Result<()> {
     };
     if !fits
         || spec.special_qp.is_some()
+        || spec.succeeds.is_some() && spec.kind != Kind::Mpt
         || parents.len() > 4
         || parents.iter().any(|&kind| kind <= spec.kind)
     {
@@ -112,7 +114,8 @@ pub(super) fn command(
     const RESIZE: u8 = 0;
     // The last two say which mailboxes it has.
     let (kind, fields, has_input, has_output): (_, &[_], _, _) = match command.opcode {
-        SW2HW_MPT => (Kind::Mpt, &[MPT_FIELDS], true, false),
+        SW2HW_MPT if object.kind == Kind::Mw => (Kind::Mw, &[MPT_FIELDS], true, false),
+        SW2HW_MPT => (Kind::Mpt, &[MPT_FIELDS, MPT_PAGES], true, false),
         SW2HW_CQ => (Kind::Cq, &[CQ_FIELDS, CQ_RING], true, false),
         MODIFY_CQ if command.op_modifier == RESIZE => (Kind::Cq, &[CQ_RING], true, false),
         MODIFY_CQ => (Kind::Cq, &[], true, false),

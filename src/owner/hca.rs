@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::multicast::Multicast;
+use super::multicast::{MEMBERS, Multicast};
 use super::resource::{Name, Resource};
 use super::roce::Roce;
-use super::{CardInfo, Counts, Kind, UarAllocator};
+use super::{CardInfo, Counts, Kind, Quotas, UarAllocator};
 use crate::eq::Events;
 use crate::error::Result;
-use crate::fw::{Capabilities, Firmware};
+use crate::fw::{Capabilities, Clock, Firmware};
 use crate::icm::{ContextKind, Icm, Number, Numbers};
 
 /// The numbers that the firmware leaves to software.
@@ -50,6 +50,7 @@ pub(crate) struct Hca {
     pub(crate) caps: Capabilities,
     pub(crate) uars: UarAllocator,
     pools: Pools,
+    pub(super) clock: Clock,
     pub(super) multicast: Multicast,
     pub(super) roce: [OnceLock<Roce>; 2],
     /// The objects that any process can open.
@@ -69,6 +70,7 @@ impl Hca {
         caps: Capabilities,
         uars: UarAllocator,
         events: Events,
+        clock: Clock,
         cqe_bytes: usize,
     ) -> Self {
         let (pools, multicast) = (Pools::new(&icm, &caps), Multicast::new(icm.layout.multicast));
@@ -80,6 +82,7 @@ impl Hca {
             caps,
             uars,
             pools,
+            clock,
             multicast,
             roce,
             shared,
@@ -95,7 +98,16 @@ impl Hca {
         CardInfo {
             caps: self.caps.clone(),
             cqe_bytes: self.cqe_bytes,
-            max_dest_rd_atomic: self.icm.layout.max_dest_rd_atomic,
+            quotas: Quotas {
+                qps: self.pools.qps.capacity(),
+                srqs: self.pools.srqs.capacity(),
+                cqs: self.pools.cqs.capacity(),
+                regions: self.pools.mpts.capacity(),
+                pds: self.pools.pds.capacity(),
+                multicast_groups: self.icm.layout.multicast.entries,
+                multicast_members: MEMBERS as u32,
+                reads_served: self.icm.layout.max_dest_rd_atomic,
+            },
             first_completion_eqn: self.events.first_completion_eqn,
             completion_vectors: self.events.completion_vectors,
             event_burst: self.icm.layout.async_eq_entries,
@@ -113,7 +125,7 @@ impl Hca {
             Kind::Qp => (&self.pools.qps, Some(ContextKind::Qp)),
             Kind::Srq => (&self.pools.srqs, Some(ContextKind::Srq)),
             Kind::Cq => (&self.pools.cqs, Some(ContextKind::Cq)),
-            Kind::Mpt => (&self.pools.mpts, Some(ContextKind::Mpt)),
+            Kind::Mw | Kind::Mpt => (&self.pools.mpts, Some(ContextKind::Mpt)),
             // The card has no context for a domain: it only compares the numbers in other contexts.
             Kind::Pd => (&self.pools.pds, None),
             Kind::Xrcd => (&self.pools.xrcds, None),

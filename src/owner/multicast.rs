@@ -18,7 +18,7 @@ use crate::icm::{Number, Numbers, Table};
 use crate::ids::Qpn;
 use crate::sync::lock;
 
-const MEMBERS: usize = 248;
+pub(super) const MEMBERS: usize = 248;
 
 layout! {
     pub(super) struct GroupEntry[0x400] {

@@ -86,11 +86,13 @@ impl Resource {
         hca: &Arc<Hca>,
         spec: &Spec,
         parents: Vec<Arc<Self>>,
+        kept_number: Option<Number>,
         is_clients: bool,
     ) -> Result<Self> {
         let (kind, is_idle) = (spec.kind, matches!(spec.memory, Memory::Idle(_)));
         let mtts = translate(hca, spec.memory)?.into_iter().collect();
-        let number = hca.allocate(kind, spec.special_qp)?;
+        let has_new_key = matches!(kind, Kind::Mw | Kind::Mpt) && kept_number.is_none();
+        let number = kept_number.map_or_else(|| hca.allocate(kind, spec.special_qp), Ok)?;
         let register = spec.blueflame.then(|| hca.uars.take_register()).flatten();
         let inherited = || parents.iter().find_map(|parent| parent.uar);
         let uar =
@@ -103,10 +105,10 @@ impl Resource {
             is_clients,
             value: number.get() | spec.qpn_tag,
             uar: uar.or_else(inherited),
-            can_outlive_holder: (is_idle || matches!(spec.memory, Memory::None))
+            can_outlive_holder: (is_idle || matches!(kind, Kind::Pd | Kind::Xrcd))
                 && parents.iter().all(|parent| parent.can_outlive_holder),
             parents,
-            key_tag: if kind == Kind::Mpt { number.next_tag() } else { 0 },
+            key_tag: if has_new_key { number.next_tag() } else { 0 },
             number: Some(number),
             register,
             idle_record,
@@ -134,7 +136,7 @@ impl Resource {
             Kind::Qp => Some(Subject::Qp),
             Kind::Srq => Some(Subject::Srq),
             Kind::Cq => Some(Subject::Cq),
-            Kind::Mpt => Some(Subject::Mpt),
+            Kind::Mw | Kind::Mpt => Some(Subject::Mpt),
             Kind::Pd | Kind::Xrcd => None,
         }
     }
@@ -245,7 +247,7 @@ impl Resource {
         }
     }
 
-    pub(super) fn reset_qp(&self) -> Result<()> {
+    pub(super) fn reset(&self) -> Result<()> {
         let state = &mut *lock(&self.state);
         self.flush_srq_wqe(state)?;
         self.take_back(state)

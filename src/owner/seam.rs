@@ -11,9 +11,33 @@ use super::{EthernetPort, RoceTables};
 use crate::addresses::{Gid, RoceAddress};
 use crate::cmd::Command;
 use crate::error::Result;
-use crate::fw::Capabilities;
+use crate::event::PortChanges;
+use crate::fw::{Capabilities, ClockReading};
 use crate::icm::MttPlace;
 use crate::platform::EventCounter;
+
+/// How many of each thing the card has been set up for, in all its processes together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Quotas {
+    /// Queue pairs.
+    pub qps: u32,
+    /// Shared receive queues.
+    pub srqs: u32,
+    /// Completion queues.
+    pub cqs: u32,
+    /// Memory regions and windows.
+    pub regions: u32,
+    /// Protection domains.
+    pub pds: u32,
+    /// Multicast groups.
+    pub multicast_groups: u32,
+    /// QPs in one multicast group.
+    pub multicast_members: u32,
+    /// Reads and atomics that one QP can serve at once.
+    #[doc(alias = "max_qp_rd_atom")]
+    pub reads_served: u32,
+}
 
 /// What does not change while the card runs.
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,8 +45,7 @@ pub(crate) struct CardInfo {
     pub(crate) caps: Capabilities,
     /// The same for every CQ.
     pub(crate) cqe_bytes: usize,
-    /// The most reads and atomics that a QP can serve at once.
-    pub(crate) max_dest_rd_atomic: u32,
+    pub(crate) quotas: Quotas,
     /// The EQ of completion vector 0. Those of the others follow it.
     pub(crate) first_completion_eqn: u8,
     pub(crate) completion_vectors: u8,
@@ -41,6 +64,8 @@ pub(crate) struct Handle(pub(super) u64);
 pub(crate) enum Kind {
     Qp,
     Srq,
+    /// A memory window. The card keeps a region for as long as one is bound to it.
+    Mw,
     Mpt,
     Xrcd,
     Cq,
@@ -74,11 +99,21 @@ pub(crate) struct Spec {
     pub(crate) special_qp: Option<u8>,
     /// For a QP: whether it wants a BlueFlame register.
     pub(crate) blueflame: bool,
+    /// For a region that is registered again: the destroyed one whose number it takes over.
+    pub(crate) succeeds: Option<Handle>,
 }
 
 impl Spec {
     pub(crate) fn new(kind: Kind, memory: Memory) -> Self {
-        Self { kind, parents: Vec::new(), memory, qpn_tag: 0, special_qp: None, blueflame: false }
+        Self {
+            kind,
+            parents: Vec::new(),
+            memory,
+            qpn_tag: 0,
+            special_qp: None,
+            blueflame: false,
+            succeeds: None,
+        }
     }
 }
 
@@ -142,8 +177,8 @@ pub(crate) trait Owner: Send + Sync {
     /// The state that the QP was last moved to, by any holder, in the card's numbering.
     fn qp_state(&self, qp: Handle) -> Result<u8>;
 
-    /// Takes a QP back from the card, with no loss to its SRQ.
-    fn reset_qp(&self, qp: Handle) -> Result<()>;
+    /// Takes a QP back from the card, with no loss to its SRQ, or a region. After a refusal it is as it was.
+    fn take_back(&self, handle: Handle) -> Result<()>;
 
     /// Attaches a QP to a multicast group, or detaches it.
     fn set_membership(&self, qp: Handle, group: Gid, is_member: bool) -> Result<()>;
@@ -167,4 +202,8 @@ pub(crate) trait Owner: Send + Sync {
     fn check_health(&self) -> Result<()>;
 
     fn counts(&self) -> Result<Counts>;
+
+    fn clock(&self) -> Result<ClockReading>;
+
+    fn port_changes(&self, port: u8) -> Result<PortChanges>;
 }

@@ -15,7 +15,8 @@ use crate::cmd::{Command, Commands};
 use crate::dma::PAGE;
 use crate::eq::{Holder, OWNER_SESSION};
 use crate::error::{Error, Result};
-use crate::event::Listeners;
+use crate::event::{Listeners, PortChanges};
+use crate::fw::ClockReading;
 use crate::icm::{MttPlace, Number};
 use crate::platform::EventCounter;
 use crate::sync::lock;
@@ -90,6 +91,14 @@ impl Session {
         Some(self.find(handle)?).filter(|object| object.kind == kind).ok_or_else(wrong)
     }
 
+    fn take_number(&self, handle: Handle, kind: Kind) -> Result<Number> {
+        let found =
+            lock(&self.holds).numbers.extract_if(handle..=handle, |_, (kept, _)| *kept == kind).next();
+        let unknown =
+            || Error::NotFound(format!("this process keeps no {kind:?}'s number by the handle {}", handle.0));
+        found.map(|(_, (_, number))| number).ok_or_else(unknown)
+    }
+
     fn holder(&self, handle: Handle, object: &Resource) -> Option<Holder> {
         object.subject().map(|subject| (subject, object.value, self.id, handle.0))
     }
@@ -115,7 +124,8 @@ impl Owner for Session {
         if self.is_client() {
             check::spec(spec, &parents.iter().map(|parent| parent.kind).collect::<Vec<_>>())?;
         }
-        let object = Arc::new(Resource::new(&self.hca, spec, parents, self.is_client())?);
+        let number = spec.succeeds.map(|handle| self.take_number(handle, spec.kind)).transpose()?;
+        let object = Arc::new(Resource::new(&self.hca, spec, parents, number, self.is_client())?);
         if object.kind == Kind::Qp && object.can_outlive_holder {
             object.set_name(Name::Target(object.value), None)?;
             lock(&self.hca.shared).insert(Name::Target(object.value), Arc::downgrade(&object));
@@ -159,7 +169,7 @@ impl Owner for Session {
     }
 
     fn free_number(&self, handle: Handle, last_key_tag: Option<u8>) {
-        if let (Some((Kind::Mpt, number)), Some(tag)) =
+        if let (Some((Kind::Mw | Kind::Mpt, number)), Some(tag)) =
             (lock(&self.holds).numbers.remove(&handle), last_key_tag)
         {
             number.set_last_tag(tag);
@@ -185,8 +195,8 @@ impl Owner for Session {
         Ok(self.find_kind(qp, Kind::Qp)?.qp_state())
     }
 
-    fn reset_qp(&self, qp: Handle) -> Result<()> {
-        self.find_kind(qp, Kind::Qp)?.reset_qp()
+    fn take_back(&self, handle: Handle) -> Result<()> {
+        self.find_kind(handle, Kind::Qp).or_else(|_| self.find_kind(handle, Kind::Mpt))?.reset()
     }
 
     fn set_membership(&self, qp: Handle, group: Gid, is_member: bool) -> Result<()> {
@@ -246,7 +256,7 @@ impl Owner for Session {
             let Holds { objects, numbers, .. } = &*lock(&self.holds);
             let kinds =
                 objects.values().map(|object| object.kind).chain(numbers.values().map(|&(kind, _)| kind));
-            kinds.filter(|&kind| kind == counted).count() as u32
+            kinds.filter(|&kind| kind == counted || (kind, counted) == (Kind::Mw, Kind::Mpt)).count() as u32
         };
         if !self.is_client() {
             return Ok(self.hca.counts(self.hca.numbers_in_use()));
@@ -254,6 +264,17 @@ impl Owner for Session {
         let is_idle = |object: &&Arc<Resource>| object.can_outlive_holder && object.subject().is_some();
         let idle_bytes = (lock(&self.holds).objects.values().filter(is_idle).count() * PAGE) as u64;
         Ok(Counts { table_bytes: 0, idle_bytes, ..self.hca.counts(COUNTED.map(own)) })
+    }
+
+    fn clock(&self) -> Result<ClockReading> {
+        match self.hca.caps.timestamps {
+            true => self.hca.clock.read(&self.hca.firmware),
+            false => Err(Error::Unsupported("this card has no clock that software can read".into())),
+        }
+    }
+
+    fn port_changes(&self, port: u8) -> Result<PortChanges> {
+        Ok(self.hca.events.drained(|dispatch| dispatch.port_changes.get(&port).copied().unwrap_or_default()))
     }
 }
 

@@ -19,6 +19,9 @@ pub(crate) const HUGE_PAGE: usize = 2 << 20;
 pub struct HostMemory {
     start: NonNull<u8>,
     len: usize,
+    /// The driver did not allocate it, so its pages may be missing or protected.
+    pub(super) is_users: bool,
+    is_read_only: bool,
     _keep: Box<dyn Send + Sync>,
     /// Until another process has been given it.
     file: Mutex<Option<File>>,
@@ -37,20 +40,36 @@ impl HostMemory {
     /// # Safety
     /// They must be readable and writable for as long as `keep` lives, and no reference to them may exist.
     pub unsafe fn new(start: NonNull<u8>, len: usize, keep: impl Send + Sync + 'static) -> Self {
-        Self { start, len, _keep: Box::new(keep), file: Mutex::default() }
+        Self {
+            start,
+            len,
+            is_users: false,
+            is_read_only: false,
+            _keep: Box::new(keep),
+            file: Mutex::default(),
+        }
     }
 
     /// The pages around `len` bytes of the user's at `start`, and the offset of those bytes in them.
     ///
     /// # Safety
-    /// Those bytes must be writable for as long as they are accessed through the result, or by a card.
-    pub(crate) unsafe fn around(start: NonNull<u8>, len: usize, page: usize) -> Result<(Self, usize)> {
+    /// Those bytes must be writable for as long as they are accessed through the result, or by a card. With
+    /// `is_read_only`, they need only be readable, and nothing may write them through the result.
+    pub(crate) unsafe fn around(
+        start: NonNull<u8>,
+        len: usize,
+        page: usize,
+        is_read_only: bool,
+    ) -> Result<(Self, usize)> {
         let offset = start.addr().get() % page;
         let first = NonNull::new(start.as_ptr().wrapping_sub(offset));
         let start =
             first.ok_or_else(|| Error::Invalid("memory in the first page cannot be registered".into()))?;
         let len = (offset + len).next_multiple_of(page);
-        Ok((Self { start, len, _keep: Box::new(()), file: Mutex::default() }, offset))
+        Ok((
+            Self { start, len, is_users: true, is_read_only, _keep: Box::new(()), file: Mutex::default() },
+            offset,
+        ))
     }
 
     pub(super) fn with_file(self, file: File) -> Self {
@@ -60,6 +79,11 @@ impl HostMemory {
     /// The file by which another process can map it, once. Keeping one open for each mapping would use them all up.
     pub(crate) fn take_file(&self) -> Option<File> {
         lock(&self.file).take()
+    }
+
+    /// Whether the card must not be allowed to write it.
+    pub fn is_read_only(&self) -> bool {
+        self.is_read_only
     }
 
     /// Its first byte.

@@ -114,6 +114,7 @@ unsafe impl Platform for Model {
     }
 
     fn map_dma(&self, iova: u64, memory: &Arc<HostMemory>) -> Result<()> {
+        linux::memory::fault_in(memory)?;
         self.map(iova, memory.clone())
     }
 
@@ -181,7 +182,9 @@ impl mlx4_model::HostMemory for HostMemory {
     }
 
     fn write(&self, offset: usize, from: &[u8]) {
-        HostMemory::write(self, offset, from);
+        if !self.is_read_only() {
+            HostMemory::write(self, offset, from);
+        }
     }
 }
 

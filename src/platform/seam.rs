@@ -67,7 +67,8 @@ pub unsafe trait Platform: Any + Send + Sync {
     /// The bus addresses that mappings may use: those that the IOMMU translates, less the bridges' windows.
     fn iova_ranges(&self) -> Result<Vec<RangeInclusive<u64>>>;
 
-    /// Lets the card read and write all of `memory` at `iova`, and keeps `memory` until it is unmapped.
+    /// Lets the card read and write all of `memory` at `iova`, and keeps `memory` until it is unmapped. If that is
+    /// [read-only](HostMemory::is_read_only), the card may only read.
     fn map_dma(&self, iova: u64, memory: &Arc<HostMemory>) -> Result<()>;
 
     /// Undoes exactly one [`Platform::map_dma`].

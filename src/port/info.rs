@@ -8,7 +8,7 @@ use crate::addresses::{Gid, Mac};
 use crate::error::Error;
 use crate::error::{Result, check_range};
 use crate::fw::QueryPort;
-use crate::fw::smp::{Attribute, Guids, NodeInfo, PKeys, PortAttribute};
+use crate::fw::smp::{Attribute, ExtendedPortInfo, Guids, NodeInfo, PKeys, PortAttribute};
 use crate::link::{LinkLayer, Mtu};
 use crate::owner::EthernetPort;
 
@@ -52,6 +52,25 @@ pub enum PhysicalState {
     Other(u8),
 }
 
+impl PhysicalState {
+    const NAMED: [Self; 6] =
+        [Self::Sleep, Self::Polling, Self::Disabled, Self::Training, Self::LinkUp, Self::Recovering];
+
+    /// InfiniBand's number for it.
+    pub fn code(self) -> u8 {
+        match self {
+            Self::Other(code) => code,
+            _ => {
+                (1..).zip(Self::NAMED).find_map(|(code, state)| (state == self).then_some(code)).unwrap_or(0)
+            }
+        }
+    }
+
+    fn from_code(code: u8) -> Self {
+        Self::NAMED.get(usize::from(code).wrapping_sub(1)).copied().unwrap_or(Self::Other(code))
+    }
+}
+
 /// A port at one moment.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -91,9 +110,27 @@ pub struct PortInfo {
     pub width: u8,
     /// The signalling rate of one lane, in Gb/s.
     pub lane_gbps: f32,
+    /// Whether lanes of 10 Gb/s have the denser coding of FDR10, and not QDR's.
+    pub is_fdr10: bool,
+    /// The size of its GID table.
+    pub gid_table_len: u16,
+    /// The size of its P_Key table.
+    pub pkey_table_len: u16,
+    /// InfiniBand's code for how many virtual lanes it can have.
+    pub max_vl_num: u8,
+    /// The longest that a packet lives on the subnet: 4.096 µs times 2 to this power.
+    pub subnet_timeout: u8,
+    /// What its subnet manager has answered about keeping its set-up.
+    pub init_type_reply: u8,
+    /// The packets that it has dropped for their P_Key.
+    pub bad_pkeys: u16,
+    /// The datagrams that it has dropped for their Q_Key.
+    pub bad_qkeys: u16,
 }
 
 const EXTENDED_SPEEDS: u32 = 1 << 14;
+/// The most GIDs or P_Keys that a context can choose from.
+const TABLE_LEN: u8 = 128;
 
 impl PortAttribute {
     pub(super) fn state(&self) -> PortState {
@@ -138,8 +175,20 @@ impl Port {
     /// # Errors
     /// [`Error::OutOfRange`] beyond the table, or a failed command.
     pub fn pkey(&self, index: u8) -> Result<u16> {
-        let index = check_range("a P_Key index", index, 0..=127)?;
+        let index = check_range("a P_Key index", index, 0..=TABLE_LEN - 1)?;
         Ok(PKeys::get(&*self.context, self.number, index / 32)?.keys[usize::from(index % 32)].get())
+    }
+
+    /// An InfiniBand port's whole P_Key table.
+    ///
+    /// # Errors
+    /// If a command fails.
+    pub fn pkeys(&self) -> Result<Vec<u16>> {
+        let mut keys = Vec::new();
+        for block in 0..TABLE_LEN / 32 {
+            keys.extend(PKeys::get(&*self.context, self.number, block)?.keys.map(|key| key.get()));
+        }
+        Ok(keys)
     }
 
     /// The place of `pkey`'s partition in the port's table. Full membership is preferred to limited.
@@ -148,10 +197,7 @@ impl Port {
     /// [`Error::Port`] if the port is not in that partition, or a failed command.
     pub fn find_pkey(&self, pkey: u16) -> Result<u8> {
         const FULL_MEMBER: u16 = 1 << 15;
-        let mut keys = Vec::new();
-        for block in 0..4 {
-            keys.extend(PKeys::get(&*self.context, self.number, block)?.keys.map(|key| key.get()));
-        }
+        let keys = self.pkeys()?;
         let place = |wanted| keys.iter().position(|&key| key == wanted && key & !FULL_MEMBER != 0);
         let absent =
             || self.problem(format!("is not in partition {pkey:#06x}; the subnet manager decides that"));
@@ -163,7 +209,7 @@ impl Port {
     /// # Errors
     /// [`Error::OutOfRange`] beyond the table, [`Error::Port`] for an empty entry, or a failed command.
     pub fn gid(&self, index: u8) -> Result<Gid> {
-        let (commands, index) = (&*self.context, check_range("a GID index", index, 0..=127)?);
+        let (commands, index) = (&*self.context, check_range("a GID index", index, 0..=TABLE_LEN - 1)?);
         if self.link_layer() == LinkLayer::Ethernet {
             return Ok(self.roce_address(index)?.gid);
         }
@@ -200,6 +246,14 @@ impl Port {
             capability_mask: 0,
             width,
             lane_gbps,
+            is_fdr10: false,
+            gid_table_len: (1 << hardware.log_gids()).min(TABLE_LEN.into()),
+            pkey_table_len: 1,
+            max_vl_num: 2,
+            subnet_timeout: 0,
+            init_type_reply: 0,
+            bad_pkeys: 0,
+            bad_qkeys: 0,
         };
         if roce.is_some() || !ethernet.can_infiniband {
             return Ok(ethernet);
@@ -208,15 +262,7 @@ impl Port {
         Ok(PortInfo {
             link_layer: LinkLayer::InfiniBand,
             state: port.state(),
-            physical_state: match port.physical_state() {
-                1 => PhysicalState::Sleep,
-                2 => PhysicalState::Polling,
-                3 => PhysicalState::Disabled,
-                4 => PhysicalState::Training,
-                5 => PhysicalState::LinkUp,
-                6 => PhysicalState::Recovering,
-                other => PhysicalState::Other(other),
-            },
+            physical_state: PhysicalState::from_code(port.physical_state()),
             lid: port.lid.get(),
             lmc: port.lmc(),
             manager_lid: port.manager_lid.get(),
@@ -229,6 +275,15 @@ impl Port {
             capability_mask: port.capabilities.get(),
             width: [1, 4, 8, 12, 2].get(port.width.trailing_zeros() as usize).copied().unwrap_or(0),
             lane_gbps: port.lane_gbps(),
+            is_fdr10: port.lane_gbps() == 10.0
+                && ExtendedPortInfo::get(commands, self.number, self.number)
+                    .is_ok_and(|port| port.is_fdr10()),
+            pkey_table_len: (1 << hardware.log_pkeys()).min(TABLE_LEN.into()),
+            max_vl_num: port.max_lanes(),
+            subnet_timeout: port.subnet_timeout(),
+            init_type_reply: port.init_type_reply(),
+            bad_pkeys: port.bad_pkeys.get(),
+            bad_qkeys: port.bad_qkeys.get(),
             ..ethernet
         })
     }

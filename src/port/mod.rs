@@ -13,6 +13,7 @@ pub use info::{PhysicalState, PortInfo, PortState};
 
 use crate::context::Context;
 use crate::error::{Error, Result, check_range};
+use crate::event::PortChanges;
 use crate::fw::Capabilities;
 use crate::link::LinkLayer;
 
@@ -46,6 +47,15 @@ impl Port {
     /// What it speaks.
     pub fn link_layer(&self) -> LinkLayer {
         if self.context.ethernet(self.number).is_some() { LinkLayer::Ethernet } else { LinkLayer::InfiniBand }
+    }
+
+    /// What subnet managers have changed so far. Compare two of these to learn what an
+    /// [`Event::PortChanged`](crate::Event::PortChanged) was for.
+    ///
+    /// # Errors
+    /// If the card's owner has gone.
+    pub fn changes(&self) -> Result<PortChanges> {
+        self.context.owner.port_changes(self.number)
     }
 
     fn problem(&self, problem: impl Into<String>) -> Error {

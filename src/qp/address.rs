@@ -1,5 +1,7 @@
 //! Where a datagram goes.
 
+use std::ops::RangeInclusive;
+
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -14,12 +16,13 @@ layout! {
     pub(super) struct AddressVector[32] {
         /// The card compares the PD with the QP's.
         0x00 => U32 { has_vlan[29], port[25:24], pd[23:0] },
-        0x05 => u8 { has_grh[7] },
+        0x05 => u8 { has_grh[7], path_bits[6:0] },
         0x06 => lid: U16,
         0x09 => source_gid_index: u8,
+        0x0a => static_rate: u8,
         0x0b => hop_limit: u8,
         /// On Ethernet, the service level is twice the priority.
-        0x0c => U32 { service_level[31:28], traffic_class[27:20] },
+        0x0c => U32 { service_level[31:28], traffic_class[27:20], flow_label[19:0] },
         0x10 => gid: [u8; 16],
     }
 }
@@ -42,13 +45,15 @@ pub struct AddressConfig {
     lid: u16,
     port: u8,
     service_level: u8,
+    static_rate: u8,
+    path_bits: u8,
     global_route: Option<GlobalRoute>,
 }
 
 impl AddressConfig {
     /// To the port or multicast group with `lid`. On Ethernet that means nothing, and a global route is needed.
     pub fn to(lid: u16) -> Self {
-        Self { lid, port: 1, service_level: 0, global_route: None }
+        Self { lid, port: 1, service_level: 0, static_rate: 0, path_bits: 0, global_route: None }
     }
 
     setters! {
@@ -56,6 +61,10 @@ impl AddressConfig {
         port: u8,
         /// Sets the service level. The default is 0.
         service_level: u8,
+        /// Sets the rate, as [for a QP](crate::QpAttributes::static_rate()).
+        static_rate: u8,
+        /// Sets the low bits of the LID that packets come from. The default is 0.
+        path_bits: u8,
         /// Sets the route that each packet carries in a GRH. The default is none.
         global_route: impl Into<Option<GlobalRoute>>,
     }
@@ -73,10 +82,19 @@ impl AddressHandle {
     /// [`OutOfRange`](crate::Error::OutOfRange) for a port, LID, service level or GID index that cannot exist, and
     /// [`Port`](crate::Error::Port) for a route that an Ethernet port cannot take.
     pub fn new(pd: &ProtectionDomain, config: AddressConfig) -> Result<Self> {
-        let AddressConfig { lid, port, service_level, global_route: route } = config;
+        Self::to_any(pd, config, 1..=0xfffe)
+    }
+
+    pub(crate) fn to_any(
+        pd: &ProtectionDomain,
+        config: AddressConfig,
+        lids: RangeInclusive<u16>,
+    ) -> Result<Self> {
+        let AddressConfig { lid, port, service_level, static_rate, path_bits, global_route: route } = config;
         let (mut vector, mut ethernet) = (AddressVector::new_zeroed(), EthernetAddress::new_zeroed());
         vector.set_port(check_port(port, pd.context().caps())?);
         vector.set_pd(pd.number());
+        vector.static_rate = pd.context().caps().static_rate(static_rate);
         if let Some(Hop { mac, vlan, priority, .. }) = ethernet_hop(pd.context(), port, route, service_level)?
         {
             vector.set_service_level(2 * priority);
@@ -91,13 +109,15 @@ impl AddressHandle {
             }
             ethernet.mac = mac.0;
         } else {
-            vector.lid.set(check_range("a destination's LID", lid, 1..=0xfffe)?);
+            vector.lid.set(check_range("a destination's LID", lid, lids)?);
+            vector.set_path_bits(check_range("a LID's path bits", path_bits, 0..=127)?);
             vector.set_service_level(check_range("a service level", service_level, 0..=15)?);
         }
         if let Some(route) = route {
-            let GlobalRoute { gid, source_index, hop_limit, traffic_class, .. } = route.checked()?;
+            let GlobalRoute { gid, source_index, hop_limit, traffic_class, flow_label, .. } =
+                route.checked()?;
             (vector.source_gid_index, vector.hop_limit, vector.gid) = (source_index, hop_limit, gid.0);
-            vector = vector.with_has_grh(true).with_traffic_class(traffic_class);
+            vector = vector.with_has_grh(true).with_traffic_class(traffic_class).with_flow_label(flow_label);
         }
         Ok(Self(vector, ethernet))
     }

@@ -82,6 +82,9 @@ pub struct QpAttributes {
     #[doc(alias = "max_dest_rd_atomic")]
     pub reads_served: u8,
     pub qkey: u32,
+    pub static_rate: u8,
+    #[doc(alias = "src_path_bits")]
+    pub path_bits: u8,
 }
 
 impl Default for QpAttributes {
@@ -105,6 +108,8 @@ impl Default for QpAttributes {
             reads_outstanding: 1,
             reads_served: 1,
             qkey: 0,
+            static_rate: 0,
+            path_bits: 0,
         }
     }
 }
@@ -156,6 +161,11 @@ impl QpAttributes {
         reads_served: u8,
         /// Sets the key that a datagram needs to be received. The default is 0.
         qkey: u32,
+        /// Sets the most that the QP sends, as InfiniBand's code for a rate, such as 3 for 10 Gb/s. A path record has it.
+        /// The default, 0, is the port's own rate.
+        static_rate: u8,
+        /// Sets the low bits of the LID that packets come from, for a port that has several. The default is 0.
+        path_bits: u8,
     }
 }
 

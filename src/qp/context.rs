@@ -4,6 +4,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 
 use super::{GlobalRoute, QpAttributes, QpState, QpStatus, Role};
 use crate::addresses::{Gid, Mac};
+use crate::fw::STATIC_RATE_OFFSET;
 use crate::icm::Translation;
 use crate::ids::Qpn;
 use crate::link::Mtu;
@@ -15,12 +16,13 @@ layout! {
         0x03 => u8 { pkey_index[6:0] },
         0x04 => counter: u8,
         /// On Ethernet the low bits are the index of the source MAC.
-        0x05 => u8 { has_grh[7] },
+        0x05 => u8 { has_grh[7], path_bits[6:0] },
         0x06 => remote_lid: U16,
         0x08 => u8 { ack_timeout[7:3], link_type[2:0] },
         0x09 => u8 { source_gid_index[6:0] },
+        0x0a => u8 { static_rate[3:0] },
         0x0b => hop_limit: u8,
-        0x0c => U32 { traffic_class[27:20] },
+        0x0c => U32 { traffic_class[27:20], flow_label[19:0] },
         0x10 => remote_gid: [u8; 16],
         /// Linux's `sched_queue`. Ports count from 0 here, and on Ethernet the service level is twice the priority.
         0x20 => u8 { is_data_queue[7], port[6:6], service_level[5:2], queue_policy[1:0] },
@@ -191,12 +193,15 @@ impl Mailbox {
                 source_index: path.source_gid_index(),
                 hop_limit: path.hop_limit,
                 traffic_class: path.traffic_class() as u8,
+                flow_label: path.flow_label(),
                 mac: is_ethernet.then_some(Mac(path.remote_mac)),
             }),
             remote_access,
             reads_outstanding: 1 << context.log_max_rd_atomic(),
             reads_served: 1 << context.log_max_dest_rd_atomic(),
             qkey: context.qkey.get(),
+            static_rate: path.static_rate().saturating_sub(STATIC_RATE_OFFSET),
+            path_bits: if is_ethernet { 0 } else { path.path_bits() },
         };
         QpStatus { state, attributes }
     }

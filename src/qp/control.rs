@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use super::context::{Fixed, Mailbox, STATES};
-use super::transition::Builder;
-use super::{QpAttributes, QpState, QpStatus, Role, Service};
+use super::mask::{Takes, takes};
+use super::transition::{Builder, Known};
+use super::{AttributeMask, QpAttributes, QpState, QpStatus, Role, Service};
 use crate::addresses::Gid;
 use crate::cmd::opcode::*;
 use crate::cmd::{Command, Commands};
 use crate::context::Object;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, check_range};
 use crate::ids::Qpn;
+use crate::port::{UNICAST_LIDS, check_port};
 use crate::wq::Attachment;
 
 /// In the modifier of RTS2SQD_QP.
@@ -22,8 +24,7 @@ pub(crate) struct Control {
     /// As last set. The card may have moved on to the error state.
     state: QpState,
     port: u8,
-    /// Since the change to ready-to-receive.
-    remote_qpn: Option<Qpn>,
+    known: Known,
     pub(super) sends: Option<Attachment>,
     pub(super) receives: Option<Attachment>,
 }
@@ -31,10 +32,18 @@ pub(crate) struct Control {
 impl Control {
     /// For a QP in the reset state.
     pub(crate) fn new(object: Object, fixed: Fixed) -> Self {
-        Self { object, fixed, state: QpState::Reset, port: 1, remote_qpn: None, sends: None, receives: None }
+        Self {
+            object,
+            fixed,
+            state: QpState::Reset,
+            port: 1,
+            known: Known::default(),
+            sends: None,
+            receives: None,
+        }
     }
 
-    pub(super) fn set_membership(&self, group: Gid, is_member: bool) -> Result<()> {
+    pub(crate) fn set_membership(&self, group: Gid, is_member: bool) -> Result<()> {
         self.object.context.owner.set_membership(self.object.handle(), group, is_member)
     }
 
@@ -47,7 +56,7 @@ impl Control {
     }
 
     /// As last set. A QP with no queues can have other holders, so the owner is asked.
-    pub(super) fn state(&self) -> Result<QpState> {
+    pub(crate) fn state(&self) -> Result<QpState> {
         match self.sends {
             Some(_) => Ok(self.state),
             None => {
@@ -57,45 +66,79 @@ impl Control {
         }
     }
 
+    /// With the attributes that the change usually takes.
     pub(crate) fn modify(&mut self, to: QpState, attributes: &QpAttributes) -> Result<()> {
-        use QpState::{Drained, Init, ReadyToReceive, ReadyToSend, Reset};
+        self.modify_some(to, attributes, None)
+    }
+
+    pub(crate) fn modify_some(
+        &mut self,
+        to: QpState,
+        attributes: &QpAttributes,
+        mask: Option<AttributeMask>,
+    ) -> Result<()> {
+        use QpState::{Drained, Init, ReadyToReceive, Reset};
         let (qpn, from, device) = (self.qpn(), self.state()?, &self.object.context);
-        let command = |opcode| Command::new(opcode, qpn.get());
-        let mailbox = Builder::new(&self.fixed, &self.object, attributes, to);
-        let (command, mailbox) = match (from, to) {
-            (_, Reset) => return device.owner.reset_qp(self.object.handle()).map(|()| self.state = Reset),
-            (Reset, Init) => (command(RST2INIT_QP), mailbox.queues().partition()?.rights(false)),
-            (Init, Init) => (command(INIT2INIT_QP), mailbox.partition()?.rights(false)),
-            (Init, ReadyToReceive) => (command(INIT2RTR_QP), mailbox.path()?.peer()?.counter()?.rnr_timer()?),
-            (ReadyToReceive, ReadyToSend) => {
-                (command(RTR2RTS_QP), mailbox.retransmission()?.first_packet(self.remote_qpn)?)
+        let mask = self.check(from, to, attributes, mask)?;
+        let opcode = match (from, to) {
+            (_, Reset) => {
+                device.owner.take_back(self.object.handle())?;
+                (self.state, self.known) = (Reset, Known::default());
+                return Ok(());
             }
-            (ReadyToSend, ReadyToSend) if self.has_send_error()? => (command(SQERR2RTS_QP), mailbox),
-            (ReadyToSend, ReadyToSend) => (command(RTS2RTS_QP), mailbox.rnr_timer()?),
-            (ReadyToSend, Drained) => (Command::new(RTS2SQD_QP, qpn.get() | REPORT_DRAINED), mailbox),
-            (Drained, Drained) => {
-                (command(SQD2SQD_QP), mailbox.partition()?.path()?.retransmission()?.rnr_timer()?)
-            }
-            (Drained, ReadyToSend) => (command(SQD2RTS_QP), mailbox),
-            (from, QpState::Error) if from != Reset => (command(TO_ERR_QP), mailbox),
-            (from, _) => return Err(Error::Invalid(format!("QP {qpn} cannot go from {from} to {to}"))),
+            (_, QpState::Error) => TO_ERR_QP,
+            (Reset, _) => RST2INIT_QP,
+            (Init, Init) => INIT2INIT_QP,
+            (Init, _) => INIT2RTR_QP,
+            (ReadyToReceive, _) => RTR2RTS_QP,
+            (Drained, Drained) => SQD2SQD_QP,
+            (Drained, _) => SQD2RTS_QP,
+            (_, Drained) => RTS2SQD_QP,
+            _ if self.has_send_error()? => SQERR2RTS_QP,
+            _ => RTS2RTS_QP,
         };
-        if let Err(error) = self.object.send(command, &mailbox.finish())
-            && !((from, to) == (ReadyToReceive, ReadyToSend) && self.has_failed())
+        let known = self.known.after(attributes, mask);
+        let mailbox = Builder::new(&self.fixed, &self.object, attributes, to).build(from, to, mask, known)?;
+        let event = if mask.contains(AttributeMask::SQD_EVENT) { REPORT_DRAINED } else { 0 };
+        if let Err(error) = self.object.send(Command::new(opcode, qpn.get() | event), &mailbox)
+            && !(opcode == RTR2RTS_QP && self.has_failed())
         {
             return Err(error);
         }
         if to == Init {
             self.port = attributes.port;
         }
-        if to == ReadyToReceive {
-            self.remote_qpn = attributes.remote_qpn;
-            if self.role().service != Service::Management {
-                device.listeners.watch_port(self.port);
-            }
+        if to == ReadyToReceive && self.role().service != Service::Management {
+            device.listeners.watch_port(self.port);
         }
-        self.state = to;
+        (self.state, self.known) = (to, known);
         Ok(())
+    }
+
+    /// Gives the mask to use. One that was given must fit the change. Verbs, which gives one, allows any LID.
+    fn check(
+        &self,
+        from: QpState,
+        to: QpState,
+        attributes: &QpAttributes,
+        mask: Option<AttributeMask>,
+    ) -> Result<AttributeMask> {
+        let (qpn, device) = (self.qpn(), &self.object.context);
+        let Takes { required, optional, usual } = takes(self.role(), from, to)
+            .ok_or_else(|| Error::Invalid(format!("QP {qpn} cannot go from {from} to {to}")))?;
+        match (mask, attributes.remote_lid) {
+            (Some(mask), _) if mask.difference(optional) != required => Err(Error::Invalid(format!(
+                "from {from} to {to}, QP {qpn} needs {required:?} and may have {optional:?}, but was given {mask:?}"
+            ))),
+            (Some(mask), _) => Ok(mask),
+            (None, Some(lid))
+                if usual.contains(AttributeMask::AV)
+                    && device.ethernet(check_port(attributes.port, device.caps())?).is_none() =>
+            {
+                check_range("a peer's LID", lid, UNICAST_LIDS).map(|_| usual)
+            }
+            (None, _) => Ok(usual),
+        }
     }
 
     /// A peer's bad message can end a QP as soon as it is ready to receive, and the card then refuses the next change.
@@ -109,7 +152,7 @@ impl Control {
         Ok(!self.role().is_reliable() && self.query()?.state == QpState::SendError)
     }
 
-    pub(super) fn query(&self) -> Result<QpStatus> {
+    pub(crate) fn query(&self) -> Result<QpStatus> {
         if self.state()? == QpState::Reset {
             return Ok(QpStatus { state: QpState::Reset, attributes: QpAttributes::default() });
         }

@@ -51,7 +51,7 @@ pub trait QueuePair: Controlled {
     /// | any but `Reset` | `Error` | none |
     /// | any | `Reset` | none |
     ///
-    /// The path is `port`, `remote_lid`, `service_level`, `global_route` and `force_loopback`.
+    /// The path is `port`, `remote_lid`, `service_level`, `static_rate`, `path_bits`, `global_route` and `force_loopback`.
     ///
     /// # Errors
     /// [`Invalid`](crate::Error::Invalid) for any other change or a missing attribute,

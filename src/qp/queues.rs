@@ -1,10 +1,11 @@
 //! A QP with its work queues, of whatever transport.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use super::context::Fixed;
-use super::receive_queue::{self, Origin, ReceiveQueue, ReceiveQueueConfig};
+use super::receive_queue::{self, Origin, QpReceiveBatch, ReceiveQueue, ReceiveQueueConfig};
 use super::request::Payload;
 use super::send_queue::{SendQueue, Shape};
 use super::{
@@ -13,12 +14,13 @@ use super::{
 use crate::context::{BlueFlame, Object, Parent, Uar, pages_of};
 use crate::dma::{DoorbellRecord, PAGE};
 use crate::error::{Error, PostError, Result};
-use crate::ids::Srqn;
-use crate::mr::{Destination, FastRegion, Pending, Piece, ProtectionDomain, RemoteAddress};
+use crate::mr::{
+    Destination, FastRegion, MemoryWindow, Pending, Piece, ProtectionDomain, RemoteAccess, RemoteAddress,
+};
 use crate::owner::{Kind, Spec};
-use crate::srq::SrqHandle;
+use crate::srq::{Reports, SrqHandle};
 use crate::sync::lock;
-use crate::wq::{CqHandle, Queue, Receiver, Route, SrqUser};
+use crate::wq::{CqHandle, Queue, Receiver, Route, SrqUser, WrIds};
 
 /// What a new QP is made from, like verbs' `ibv_qp_init_attr`.
 pub(crate) struct QpInit<'a> {
@@ -31,14 +33,35 @@ pub(crate) struct QpInit<'a> {
     pub(crate) special_qp: Option<u8>,
 }
 
-/// Requests for fast regions, by their place in the send queue.
-type Registrations = Mutex<VecDeque<(u32, Pending)>>;
+/// Requests for fast regions, by their place in the send queue. The QP's object holds them too.
+type Waiting = Arc<Mutex<VecDeque<(u32, Pending)>>>;
+
+struct Registrations {
+    waiting: Waiting,
+    wr_ids: Arc<WrIds>,
+}
+
+impl Registrations {
+    /// Lets go of what completed requests were holding.
+    fn release(&self) {
+        let mut waiting = lock(&self.waiting);
+        while let Some(succeeded) = waiting.front().and_then(|&(index, _)| self.wr_ids.verdict(index)) {
+            waiting.pop_front().into_iter().filter(|_| succeeded).for_each(|(_, pending)| pending.succeed());
+        }
+    }
+}
+
+impl Drop for Registrations {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
 
 pub(crate) struct Queues {
-    sends: SendQueue,
-    receives: Option<ReceiveQueue>,
-    /// `None` unless the QP was created for fast registration. The QP's object holds it too.
-    registrations: Option<Arc<Registrations>>,
+    pub(crate) sends: SendQueue,
+    pub(crate) receives: Option<ReceiveQueue>,
+    /// `None` unless the QP was created for fast registration.
+    registrations: Option<Registrations>,
     pub(crate) control: Control,
 }
 
@@ -95,55 +118,48 @@ impl Queues {
                 fixed.receive_cqn = cq.number();
                 parents.push(cq.0.clone());
             }
-            Some(Origin::Shared(srq)) => {
-                (fixed.srqn, fixed.receive_cqn) =
-                    (Some(plain_srqn(srq)?.get()), srq.0.attachment.cq.number());
-                parents.push(srq.0.clone());
+            Some(Origin::Shared(srq, cq)) => {
+                let (cq, _) = srq_route(srq, cq, role)?;
+                (fixed.srqn, fixed.receive_cqn) = (Some(srq.number().get()), cq.number());
+                parents.extend([srq.0.clone() as _, cq.0.clone() as _]);
             }
             None => {}
         }
         let blueflame = device.bar2.blueflame.is_some();
         let spec = Spec { special_qp, blueflame, ..Spec::new(Kind::Qp, pages_of(&memory, PAGE)) };
         let mut object = Object::new(device, spec, parents)?;
-        let registrations = sends.fast_registration.then(Arc::default);
-        object.hold((memory.clone(), receive, registrations.clone()));
+        let waiting = sends.fast_registration.then(Waiting::default);
+        object.hold((memory.clone(), receive, waiting.clone()));
 
         let (doorbell, blueflame) = (Uar::of(&object).send_doorbell()?, BlueFlame::of(&object));
         let mut control = Control::new(object, fixed);
-        let (qpn, takes_datagrams) = (control.qpn(), role.is_datagram());
+        let qpn = control.qpn();
         let sends = SendQueue::new(memory.clone(), send_offset, shape, doorbell, blueflame, qpn);
         control.sends =
             Some(cq.attach(Queue::Sender(qpn), Route::Sender(sends.wr_ids.clone()), shape.depth.into())?);
+        let registrations = waiting.map(|waiting| Registrations { waiting, wr_ids: sends.wr_ids.clone() });
         let mut queues = Self { sends, receives: None, registrations, control };
         if let Some((cq, depth, shape, record)) = own {
             let queue = ReceiveQueue::new(memory, receive_offset, shape, depth, record);
             queues.control.receives =
                 Some(cq.attach(Queue::Receiver(qpn), own_route(&queue, role), depth.into())?);
             queues.receives = Some(queue);
-        } else if let Some(Origin::Shared(srq)) = origin {
-            let route = Route::Receiver(Receiver::Srq(SrqUser { srqn: srq.number(), takes_datagrams }));
-            // The SRQ has claimed the room already.
-            queues.control.receives = Some(srq.0.attachment.cq.attach(Queue::Receiver(qpn), route, 0)?);
+        } else if let Some(Origin::Shared(srq, own_cq)) = origin {
+            // An SRQ that has a CQ has claimed the room already.
+            let ((cq, route), room) = (srq_route(srq, own_cq, role)?, own_cq.map_or(0, |_| srq.0.depth));
+            queues.control.receives =
+                Some(cq.attach(Queue::Receiver(qpn), Route::Receiver(route), room.into())?);
         }
         Ok(queues)
     }
 
     pub(crate) fn modify(&mut self, to: QpState, attributes: &QpAttributes) -> Result<()> {
         self.control.modify(to, attributes)?;
-        self.sends.is_open |= matches!(to, QpState::ReadyToSend | QpState::Error);
-        self.receives.iter_mut().for_each(|queue| queue.is_open = true);
-        if to == QpState::Reset {
-            self.release_registrations();
-            self.registrations.iter().for_each(|pending| lock(pending).clear());
-            self.sends.restart();
-            self.control
-                .sends
-                .iter()
-                .for_each(|attachment| attachment.restart(Route::Sender(self.sends.wr_ids.clone())));
-            if let (Some(queue), Some(attachment)) = (&mut self.receives, &self.control.receives) {
-                queue.restart();
-                attachment.restart(own_route(queue, self.control.role()));
-            }
+        follow_state(to, &self.control, &mut self.sends, self.receives.as_mut());
+        if let (QpState::Reset, Some(registrations)) = (to, &mut self.registrations) {
+            registrations.release();
+            lock(&registrations.waiting).clear();
+            registrations.wr_ids = self.sends.wr_ids.clone();
         }
         Ok(())
     }
@@ -167,6 +183,27 @@ impl Queues {
         self.receives.as_mut().ok_or(PostError::NoReceiveQueue)?.post(wr_id, buffers)
     }
 
+    #[inline(always)]
+    pub(super) fn receive_batch(&mut self) -> Result<QpReceiveBatch<'_>, PostError> {
+        self.receives.as_mut().map(ReceiveQueue::batch).ok_or(PostError::NoReceiveQueue)
+    }
+
+    pub(super) fn bind(
+        &mut self,
+        wr_id: u64,
+        window: &MemoryWindow,
+        part: Range<usize>,
+        access: RemoteAccess,
+    ) -> Result<RemoteAddress> {
+        let bind = window.prepare(&self.control.object, part.start, part.len(), access)?;
+        self.post(
+            &SendRequest::new(wr_id, opcode::BIND, Payload::Bind(&bind), None),
+            &Transport::Reliable { flags: 0 },
+        )?;
+        window.mw.note_rkey(bind.rkey);
+        Ok(RemoteAddress { address: bind.address, key: bind.rkey })
+    }
+
     pub(super) fn register(
         &mut self,
         wr_id: u64,
@@ -187,45 +224,68 @@ impl Queues {
     pub(super) fn invalidate(&mut self, wr_id: u64, fast: &FastRegion) -> Result<()> {
         self.release_registrations();
         let pending = fast.prepare_invalidation(&self.control.object, self.control.qpn())?;
-        let request =
-            SendRequest::new(wr_id, opcode::INVALIDATE, Payload::Invalidate { key: fast.key() }, None);
-        let (registrations, index) = self.post_for_region(&request)?;
+        let (registrations, index) =
+            self.post_for_region(&SendRequest::local_invalidate(wr_id, fast.key()))?;
         lock(&registrations).push_back((index, pending));
         Ok(())
     }
 
     /// Gives the place for what the request holds, and its index.
-    fn post_for_region(&mut self, request: &SendRequest<'_>) -> Result<(Arc<Registrations>, u32)> {
+    fn post_for_region(&mut self, request: &SendRequest<'_>) -> Result<(Waiting, u32)> {
         let (qpn, index) = (self.control.qpn(), self.sends.head);
         let unable = || Error::Invalid(format!("QP {qpn} was created without fast registration"));
-        let registrations = self.registrations.clone().ok_or_else(unable)?;
+        let registrations = self.registrations.as_ref().ok_or_else(unable)?.waiting.clone();
         self.post(request, &Transport::Reliable { flags: 0 })?;
         Ok((registrations, index))
     }
 
     /// Lets go of what completed requests for fast regions were holding.
     pub(crate) fn release_registrations(&self) {
-        let Some(mut waiting) = self.registrations.as_deref().map(lock) else { return };
-        while let Some(succeeded) = waiting.front().and_then(|&(index, _)| self.sends.wr_ids.verdict(index)) {
-            waiting.pop_front().into_iter().filter(|_| succeeded).for_each(|(_, pending)| pending.succeed());
+        self.registrations.iter().for_each(Registrations::release);
+    }
+}
+
+/// Opens or restarts a QP's queues, after it has gone to the state `to`.
+pub(crate) fn follow_state(
+    to: QpState,
+    control: &Control,
+    sends: &mut SendQueue,
+    receives: Option<&mut ReceiveQueue>,
+) {
+    sends.is_open |= matches!(to, QpState::ReadyToSend | QpState::Error);
+    if to != QpState::Reset {
+        return receives.into_iter().for_each(|queue| queue.is_open = true);
+    }
+    sends.restart();
+    control.sends.iter().for_each(|attachment| attachment.restart(Route::Sender(sends.wr_ids.clone())));
+    match (receives, &control.receives) {
+        (Some(queue), Some(attachment)) => {
+            queue.restart();
+            attachment.restart(own_route(queue, control.role()));
         }
+        (_, attachment) => attachment.iter().for_each(|attachment| attachment.restart_on_srq()),
     }
 }
 
-impl Drop for Queues {
-    fn drop(&mut self) {
-        self.release_registrations();
-    }
-}
-
-fn plain_srqn(srq: &SrqHandle) -> Result<Srqn> {
-    match srq.0.attachment.queue {
-        Queue::PlainSrq(srqn) => Ok(srqn),
-        _ => Err(Error::Invalid(format!(
-            "SRQ {} is an XRC SRQ, which only XRC targets deliver to",
-            srq.number()
-        ))),
-    }
+/// The CQ on which a QP's receives from `srq` complete, and their route there. `cq` is the QP's own wish.
+fn srq_route<'a>(
+    srq: &'a SrqHandle,
+    cq: Option<&'a CqHandle>,
+    role: Role,
+) -> Result<(&'a CqHandle, Receiver)> {
+    let user = SrqUser { srqn: srq.number(), takes_datagrams: role.is_datagram() };
+    let problem = match (&srq.0.reports, cq) {
+        (Reports::OnItsCq(attachment), _) if !matches!(attachment.queue, Queue::PlainSrq(_)) => {
+            "is an XRC SRQ, which only XRC targets deliver to"
+        }
+        (Reports::OnItsCq(attachment), None) => return Ok((&attachment.cq, Receiver::Srq(user))),
+        (Reports::ByQp(completer), Some(cq)) => {
+            return Ok((cq, Receiver::SrqOfManyCqs(user, completer.clone())));
+        }
+        (Reports::OnItsCq(_), Some(_)) => "has a CQ of its own",
+        (Reports::ByQp(_), None) => "has no CQ, so each of its QPs must name one",
+    };
+    Err(Error::Invalid(format!("SRQ {} {problem}", srq.number())))
 }
 
 fn own_route(queue: &ReceiveQueue, role: Role) -> Route {

@@ -1,11 +1,15 @@
 //! Reliable connections (RC).
 
+use std::ops::Range;
+
 use super::{
-    Batch, Control, Controlled, QpAttributes, QpState, QueuePair, Queues, Receives, SendQueueConfig,
-    SendRequest, Service, Transport,
+    Batch, Control, Controlled, QpAttributes, QpReceiveBatch, QpState, QueuePair, Queues, Receives,
+    SendQueueConfig, SendRequest, Service, Transport,
 };
 use crate::error::{PostError, Result};
-use crate::mr::{Destination, FastRegion, Piece, ProtectionDomain, RemoteAddress};
+use crate::mr::{
+    Destination, FastRegion, MemoryWindow, Piece, ProtectionDomain, RemoteAccess, RemoteAddress,
+};
 use crate::wq::CqHandle;
 
 /// One end of a reliable connection (RC). It carries every kind of request.
@@ -54,6 +58,31 @@ impl RcQp {
     #[inline(always)]
     pub fn post_receive(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
         self.0.post_receive(token, buffers)
+    }
+
+    /// Starts a chain of receives that the card is told of together.
+    ///
+    /// # Errors
+    /// If the QP has an SRQ instead.
+    #[inline(always)]
+    pub fn receive_batch(&mut self) -> Result<QpReceiveBatch<'_>, PostError> {
+        self.0.receive_batch()
+    }
+
+    /// Posts a signaled request that points `window` at the bytes `part` of its region, under a new key. Later requests
+    /// of this QP wait for it, so the address can be sent to the peer at once.
+    ///
+    /// # Errors
+    /// If the bytes are out of bounds, or the post fails. The key then stays as it was.
+    #[doc(alias = "ibv_bind_mw")]
+    pub fn bind(
+        &mut self,
+        token: u64,
+        window: &mut MemoryWindow,
+        part: Range<usize>,
+        access: RemoteAccess,
+    ) -> Result<RemoteAddress> {
+        self.0.bind(token, window, part, access)
     }
 
     /// Posts a signaled request that points `fast` at `piece`, under a new key. Later requests of this QP wait

@@ -1,7 +1,7 @@
 //! What a user asks a send queue to do.
 
 use super::opcode::*;
-use crate::mr::{Binding, Destination, RemoteAddress, Source};
+use crate::mr::{Bind, Binding, Destination, RemoteAddress, Source};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Payload<'a> {
@@ -15,6 +15,7 @@ pub(super) enum Payload<'a> {
         old: Destination,
     },
     Register(&'a Binding),
+    Bind(&'a Bind),
     Invalidate {
         key: u32,
     },
@@ -95,6 +96,23 @@ impl<'a> SendRequest<'a> {
         Self::new(token, FETCH_ADD, Payload::Atomic { swap_or_add: add, compare: 0, old }, Some(word))
     }
 
+    /// Binds a window. Later requests of its QP wait for it. [`RcQp::bind`](crate::RcQp::bind) is the safe way.
+    ///
+    /// # Safety
+    /// Peers get at whatever region has the bind's `lkey`, as if it had been registered with the bind's rights.
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    pub unsafe fn bind(token: u64, bind: &'a Bind) -> Self {
+        Self::new(token, BIND, Payload::Bind(bind), None)
+    }
+
+    /// Ends the access that this end gave under `key`, with a window of type 2. Later requests of its QP wait for it.
+    #[doc(alias = "IBV_WR_LOCAL_INV")]
+    #[inline(always)]
+    pub fn local_invalidate(token: u64, key: u32) -> Self {
+        Self::new(token, INVALIDATE, Payload::Invalidate { key }, None)
+    }
+
     /// Makes a send an RDMA write. It uses up a receive at the peer only if it has immediate data.
     #[inline(always)]
     pub fn write_to(self, to: RemoteAddress) -> Self {
@@ -117,8 +135,8 @@ impl<'a> SendRequest<'a> {
         Self { opcode, word, ..self }
     }
 
-    /// Makes a send also end the access that the peer gave under `rkey` with a [`FastRegion`](crate::FastRegion).
-    /// This driver lets no other key be invalidated from afar.
+    /// Makes a send also end the access that the peer gave under `rkey` with a [`FastRegion`](crate::FastRegion),
+    /// or a [window](crate::MemoryWindow) of type 2. This driver lets no other key be invalidated from afar.
     #[inline(always)]
     pub fn invalidate(self, rkey: u32) -> Self {
         let opcode = if matches!(self.opcode, SEND | SEND_INVALIDATE) { SEND_INVALIDATE } else { NONSENSE };

@@ -17,23 +17,25 @@ pub struct GlobalRoute {
     pub hop_limit: u8,
     /// IP's DSCP and ECN bits, or InfiniBand's traffic class.
     pub traffic_class: u8,
+    /// 20 bits by which routers keep a flow on one way.
+    pub flow_label: u32,
     /// On Ethernet, the peer's MAC or its router's.
     pub mac: Option<Mac>,
 }
 
 /// The Ethernet header that a route needs.
-pub(super) struct Hop {
-    pub(super) mac: Mac,
+pub(crate) struct Hop {
+    pub(crate) mac: Mac,
     pub(super) version: RoceVersion,
     /// With its index in the port's table.
-    pub(super) vlan: Option<(u16, u8)>,
+    pub(crate) vlan: Option<(u16, u8)>,
     pub(super) priority: u8,
 }
 
 impl GlobalRoute {
     /// To `gid` on this subnet, from the port's first GID.
     pub fn to(gid: Gid) -> Self {
-        Self { gid, source_index: 0, hop_limit: 1, traffic_class: 0, mac: None }
+        Self { gid, source_index: 0, hop_limit: 1, traffic_class: 0, flow_label: 0, mac: None }
     }
 
     setters! {
@@ -43,17 +45,20 @@ impl GlobalRoute {
         hop_limit: u8,
         /// Sets the traffic class.
         traffic_class: u8,
+        /// Sets the flow label.
+        flow_label: u32,
         /// Sets the MAC. It is needed on Ethernet, unless the GID is the port's own or [implies](Gid::mac) one.
         mac: Mac,
     }
 
     pub(super) fn checked(self) -> Result<Self> {
+        check_range("a flow label", self.flow_label, 0..=0xf_ffff)?;
         check_range("a GID index", self.source_index, 0..=127).map(|_| self)
     }
 }
 
 /// `None` on InfiniBand.
-pub(super) fn ethernet_hop(
+pub(crate) fn ethernet_hop(
     device: &Context,
     port: u8,
     route: Option<GlobalRoute>,

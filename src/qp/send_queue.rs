@@ -89,7 +89,7 @@ impl Shape {
     }
 }
 
-pub(super) struct SendQueue {
+pub(crate) struct SendQueue {
     ring: WorkRing<BLOCK>,
     pub(super) wr_ids: Arc<WrIds>,
     /// How many requests have been posted since the last reset.
@@ -132,7 +132,13 @@ impl SendQueue {
         }
     }
 
-    /// Starts afresh,. The card must have let go of the QP.
+    /// Lets it hold as many requests as its ring can, and gives that with the most buffers and inline bytes in one.
+    pub(crate) fn use_all_slots(&mut self) -> [u32; 3] {
+        self.shape.depth = self.shape.ring.slots - self.headroom;
+        [self.shape.depth, self.shape.max_buffers, self.shape.max_inline]
+    }
+
+    /// Starts afresh. The card must have let go of the QP.
     pub(super) fn restart(&mut self) {
         wqe::invalidate(&mut self.ring);
         self.wr_ids = Arc::new(WrIds::new(self.shape.ring.slots, self.wr_ids.outstanding()));
@@ -140,7 +146,7 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    pub(super) fn append(
+    pub(crate) fn append(
         &mut self,
         request: &SendRequest<'_>,
         transport: &Transport<'_>,
@@ -179,7 +185,7 @@ impl SendQueue {
 
     /// Tells the card of one request.
     #[inline(always)]
-    pub(super) fn announce(&mut self, request: &SendRequest<'_>) {
+    pub(crate) fn announce(&mut self, request: &SendRequest<'_>) {
         if request.suits_blueflame()
             && let Some(register) = &mut self.blueflame
         {
@@ -193,7 +199,7 @@ impl SendQueue {
     }
 
     #[inline(always)]
-    pub(super) fn ring_doorbell(&self) {
+    pub(crate) fn ring_doorbell(&self) {
         // The card reads the ring when the doorbell arrives.
         barrier::after_writes();
         self.doorbell.ring(self.doorbell_value);

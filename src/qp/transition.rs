@@ -1,19 +1,17 @@
-//! Which parts of the context each change of state carries, as Linux's `__mlx4_ib_modify_qp` has it.
-//!
-//! Each step adds only what the QP's role uses, so a change is the same list of steps for every kind of QP.
+//! The context that a change of state carries, as Linux's `__mlx4_ib_modify_qp` builds it.
 
 use zerocopy::FromZeros;
 
 use super::context::{ETHERNET, Fixed, Mailbox, Optional, QpContext, STATES};
 use super::route::{Hop, ethernet_hop};
-use super::{GlobalRoute, QpAttributes, QpState, Service};
+use super::{AttributeMask as Mask, GlobalRoute, QpAttributes, QpState, Service};
 use crate::addresses::RoceVersion;
 use crate::context::{Context, Object};
 use crate::error::{Error, Result, check_range};
 use crate::ids::{MASK_24, Qpn};
 use crate::link::Mtu;
 use crate::mr::RemoteAccess;
-use crate::port::{UNICAST_LIDS, check_port};
+use crate::port::check_port;
 
 const MIGRATED: u8 = 3;
 const ACK_REQUEST_FREQUENCY: u8 = 8;
@@ -25,6 +23,28 @@ const QUEUE_POLICY: u8 = 3;
 const QP0_LANE: u8 = 15;
 const NO_COUNTER: u8 = 0xff;
 const ROCE_V2: u8 = 2;
+
+/// What earlier changes have set, and later ones need.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Known {
+    access: RemoteAccess,
+    serves_reads: bool,
+    remote_qpn: Option<Qpn>,
+}
+
+impl Known {
+    pub(super) fn after(self, attributes: &QpAttributes, mask: Mask) -> Self {
+        Self {
+            access: if mask.contains(Mask::ACCESS_FLAGS) { attributes.remote_access } else { self.access },
+            serves_reads: if mask.contains(Mask::MAX_DEST_RD_ATOMIC) {
+                attributes.reads_served > 0
+            } else {
+                self.serves_reads
+            },
+            remote_qpn: if mask.contains(Mask::DEST_QPN) { attributes.remote_qpn } else { self.remote_qpn },
+        }
+    }
+}
 
 pub(super) struct Builder<'a> {
     fixed: &'a Fixed,
@@ -69,43 +89,122 @@ impl<'a> Builder<'a> {
         Self { fixed, qp, device: &qp.context, attributes, optional: Optional::empty(), context }
     }
 
-    pub(super) fn finish(self) -> Mailbox {
-        Mailbox { optional: self.optional.bits().into(), context: self.context, ..Mailbox::new_zeroed() }
+    /// Adds what `mask` names, and what the card reads at this change whatever the mask.
+    pub(super) fn build(mut self, from: QpState, to: QpState, mask: Mask, known: Known) -> Result<Mailbox> {
+        let attributes = *self.attributes;
+        if from == QpState::Reset {
+            self.queues();
+        }
+        if mask.contains(Mask::PORT) {
+            self.port()?;
+        }
+        if mask.contains(Mask::AV) {
+            self.path()?;
+        } else if to == QpState::ReadyToReceive {
+            self.schedule_queue()?;
+            self.optional.set(Optional::PATH, self.context.path.link_type() == ETHERNET);
+        } else if to == QpState::Drained && mask.contains(Mask::PORT) {
+            self.schedule_queue()?;
+            self.optional |= Optional::SCHEDULE_QUEUE;
+        }
+        for attribute in mask {
+            let bit = self.set(attribute, &attributes)?;
+            self.optional |= bit;
+        }
+        if mask.intersects(Mask::ACCESS_FLAGS | Mask::MAX_DEST_RD_ATOMIC) {
+            self.rights(known);
+        }
+        match (from, to) {
+            (QpState::Init, QpState::ReadyToReceive) => self.counter()?,
+            (QpState::ReadyToReceive, QpState::ReadyToSend) => self.entropy(known.remote_qpn),
+            _ => {}
+        }
+        Ok(Mailbox { optional: self.optional.bits().into(), context: self.context, ..Mailbox::new_zeroed() })
+    }
+
+    /// Sets an attribute that is one field, and gives its bit of the optional mask.
+    fn set(&mut self, attribute: Mask, from: &QpAttributes) -> Result<Optional> {
+        let card = &self.device.card;
+        let context = &mut self.context;
+        Ok(match attribute {
+            Mask::PKEY_INDEX => {
+                context.path.set_pkey_index(check_range("a P_Key index", from.pkey_index, 0..=127)?);
+                Optional::PKEY_INDEX
+            }
+            Mask::QKEY => {
+                context.qkey = from.qkey.into();
+                Optional::QKEY
+            }
+            Mask::PATH_MTU => {
+                *context = with_sizes(*context, from.mtu, card.caps.max_message_bytes);
+                Optional::empty()
+            }
+            Mask::DEST_QPN => {
+                self.context.remote_qpn = self.required("remote_qpn", from.remote_qpn)?.get().into();
+                Optional::empty()
+            }
+            Mask::RQ_PSN => {
+                context.set_receive_psn(check_range("a PSN", from.receive_psn, 0..=MASK_24)?);
+                Optional::empty()
+            }
+            Mask::SQ_PSN => {
+                context.set_send_psn(check_range("a PSN", from.send_psn, 0..=MASK_24)?);
+                Optional::empty()
+            }
+            Mask::MAX_DEST_RD_ATOMIC => {
+                let log =
+                    log_count("the reads that a QP serves", from.reads_served, card.quotas.reads_served)?;
+                context.set_log_max_dest_rd_atomic(log);
+                Optional::MAX_DEST_RD_ATOMIC
+            }
+            Mask::MAX_QP_RD_ATOMIC => {
+                let log = log_count(
+                    "a QP's outstanding reads",
+                    from.reads_outstanding,
+                    card.caps.max_requester_reads,
+                )?;
+                context.set_log_max_rd_atomic(log);
+                Optional::MAX_RD_ATOMIC
+            }
+            Mask::MIN_RNR_TIMER => {
+                context.set_min_rnr_timer(check_range("an RNR timer", from.rnr_timer, 0..=31)?);
+                Optional::MIN_RNR_TIMER
+            }
+            Mask::TIMEOUT => {
+                context.path.set_ack_timeout(check_range(
+                    "an acknowledgement timeout",
+                    from.ack_timeout,
+                    0..=31,
+                )?);
+                Optional::ACK_TIMEOUT
+            }
+            Mask::RETRY_CNT => {
+                context.set_retry_count(check_range("a retry count", from.retries, 0..=7)?);
+                Optional::RETRY_COUNT
+            }
+            Mask::RNR_RETRY => {
+                context.set_rnr_retry(check_range("an RNR retry count", from.rnr_retries, 0..=7)?);
+                Optional::RNR_RETRY
+            }
+            _ => Optional::empty(),
+        })
     }
 
     /// What the card reads only when it first gets the QP.
-    pub(super) fn queues(mut self) -> Self {
+    fn queues(&mut self) {
         self.context.xrcd = self.fixed.xrcd.into();
         // Linux gives it to every QP that may register, so it is not known that one can without. No sge can name that key.
         self.context.set_reserved_lkey(self.fixed.fast_registration);
         self.context.translation = self.qp.grant.mtt.translation();
         self.context.record = self.fixed.receive_ring.map_or(0, |(_, record)| record).into();
-        self
-    }
-
-    /// The port is not here: it reaches the card with the path.
-    pub(super) fn partition(mut self) -> Result<Self> {
-        self.port()?;
-        self.context.path.set_pkey_index(check_range("a P_Key index", self.attributes.pkey_index, 0..=127)?);
-        self.optional |= Optional::PKEY_INDEX;
-        if self.fixed.role.is_datagram() {
-            self.context.qkey = self.attributes.qkey.into();
-            self.optional |= Optional::QKEY;
-        }
-        Ok(self)
     }
 
     /// Reads and atomics need the responder's resources, which a QP gets with its peer.
-    pub(super) fn rights(mut self, has_resources: bool) -> Self {
-        if !self.fixed.role.is_datagram() {
-            let (access, responds) =
-                (self.attributes.remote_access, has_resources && self.fixed.role.responder);
-            self.context.set_remote_write(access.contains(RemoteAccess::WRITE));
-            self.context.set_remote_read(responds && access.contains(RemoteAccess::READ));
-            self.context.set_remote_atomic(responds && access.contains(RemoteAccess::ATOMIC));
-            self.optional |= Optional::REMOTE_READ | Optional::REMOTE_WRITE | Optional::REMOTE_ATOMIC;
-        }
-        self
+    fn rights(&mut self, Known { access, serves_reads, .. }: Known) {
+        self.context.set_remote_write(access.contains(RemoteAccess::WRITE));
+        self.context.set_remote_read(serves_reads && access.contains(RemoteAccess::READ));
+        self.context.set_remote_atomic(serves_reads && access.contains(RemoteAccess::ATOMIC));
+        self.optional |= Optional::REMOTE_READ | Optional::REMOTE_WRITE | Optional::REMOTE_ATOMIC;
     }
 
     fn qpn(&self) -> Qpn {
@@ -122,19 +221,33 @@ impl<'a> Builder<'a> {
         })
     }
 
-    pub(super) fn path(mut self) -> Result<Self> {
-        let QpAttributes { remote_lid, service_level, force_loopback, global_route, .. } = *self.attributes;
-        let (port, is_qp0) = (self.port()?, self.fixed.is_qp0);
+    /// This is how the card learns the port.
+    fn schedule_queue(&mut self) -> Result<()> {
+        let port = self.port()?;
         let mut path = self.context.path.with_port(port - 1).with_queue_policy(QUEUE_POLICY);
-        path = if is_qp0 { path.with_service_level(QP0_LANE) } else { path.with_is_data_queue(true) };
+        path =
+            if self.fixed.is_qp0 { path.with_service_level(QP0_LANE) } else { path.with_is_data_queue(true) };
         if self.device.ethernet(port).is_some() {
             path = path.with_link_type(ETHERNET).with_has_grh(true);
-            self.optional |= Optional::PATH;
         }
-        if self.fixed.role.is_datagram() {
-            self.context.path = path;
-            return Ok(self);
-        } else if let Some(Hop { mac, version, vlan, priority }) =
+        self.context.path = path;
+        Ok(())
+    }
+
+    fn path(&mut self) -> Result<()> {
+        self.schedule_queue()?;
+        let QpAttributes {
+            port,
+            remote_lid,
+            service_level,
+            static_rate,
+            path_bits,
+            force_loopback,
+            global_route,
+            ..
+        } = *self.attributes;
+        let mut path = self.context.path.with_static_rate(self.device.caps().static_rate(static_rate));
+        if let Some(Hop { mac, version, vlan, priority }) =
             ethernet_hop(self.device, port, global_route, service_level)?
         {
             path = path.with_service_level(2 * priority).with_force_priority(true);
@@ -142,89 +255,37 @@ impl<'a> Builder<'a> {
             (path.remote_mac, path.vlan_index) = (mac.0, vlan.map_or(0, |(_, index)| index));
             self.context.set_roce_mode(if version == RoceVersion::V2 { ROCE_V2 } else { 0 });
         } else {
-            path.remote_lid =
-                check_range("a peer's LID", self.required("remote_lid", remote_lid)?, UNICAST_LIDS)?.into();
+            path.remote_lid = self.required("remote_lid", remote_lid)?.into();
             path.set_service_level(check_range("a service level", service_level, 0..=15)?);
+            path.set_path_bits(check_range("a LID's path bits", path_bits, 0..=127)?);
         }
         if let Some(route) = global_route {
-            let GlobalRoute { gid, source_index, hop_limit, traffic_class, .. } = route.checked()?;
-            path =
-                path.with_has_grh(true).with_source_gid_index(source_index).with_traffic_class(traffic_class);
+            let GlobalRoute { gid, source_index, hop_limit, traffic_class, flow_label, .. } =
+                route.checked()?;
+            path = path.with_has_grh(true).with_source_gid_index(source_index);
+            path = path.with_traffic_class(traffic_class).with_flow_label(flow_label);
             (path.remote_gid, path.hop_limit) = (gid.0, hop_limit);
         }
         self.context.path = path.with_force_loopback(force_loopback);
         self.optional |= Optional::PATH | Optional::SCHEDULE_QUEUE;
-        Ok(self)
-    }
-
-    pub(super) fn peer(mut self) -> Result<Self> {
-        let QpAttributes { remote_qpn, mtu, receive_psn, reads_served: max_dest_rd_atomic, .. } =
-            *self.attributes;
-        if self.fixed.role.is_datagram() {
-            return Ok(self);
-        }
-        self.context.remote_qpn = self.required("remote_qpn", remote_qpn)?.get().into();
-        self.context = with_sizes(self.context, mtu, self.device.caps().max_message_bytes);
-        self.context.set_receive_psn(check_range("a PSN", receive_psn, 0..=MASK_24)?);
-        if self.fixed.role.responder {
-            let limit = self.device.card.max_dest_rd_atomic;
-            self.context.set_log_max_dest_rd_atomic(log_count(
-                "the reads that a QP serves",
-                max_dest_rd_atomic,
-                limit,
-            )?);
-            self.optional |= Optional::MAX_DEST_RD_ATOMIC;
-            return Ok(self.rights(true));
-        }
-        Ok(self)
+        Ok(())
     }
 
     /// Each port's traffic goes to one counter.
-    pub(super) fn counter(mut self) -> Result<Self> {
+    fn counter(&mut self) -> Result<()> {
         self.context.path.counter = NO_COUNTER;
         if self.device.caps().counts_ports() {
             self.context.path.counter = self.port()? - 1;
             self.optional |= Optional::COUNTER;
         }
-        Ok(self)
+        Ok(())
     }
 
-    pub(super) fn rnr_timer(mut self) -> Result<Self> {
-        if self.fixed.role.responder {
-            self.context.set_min_rnr_timer(check_range("an RNR timer", self.attributes.rnr_timer, 0..=31)?);
-            self.optional |= Optional::MIN_RNR_TIMER;
-        }
-        Ok(self)
-    }
-
-    pub(super) fn retransmission(mut self) -> Result<Self> {
-        let QpAttributes { ack_timeout, retries, rnr_retries, reads_outstanding: max_rd_atomic, .. } =
-            *self.attributes;
-        if self.fixed.role.is_reliable() {
-            self.context.path.set_ack_timeout(check_range(
-                "an acknowledgement timeout",
-                ack_timeout,
-                0..=31,
-            )?);
-            self.optional |= Optional::ACK_TIMEOUT;
-        }
-        if self.fixed.role.requester {
-            self.context.set_retry_count(check_range("a retry count", retries, 0..=7)?);
-            self.context.set_rnr_retry(check_range("an RNR retry count", rnr_retries, 0..=7)?);
-            let limit = self.device.caps().max_requester_reads;
-            self.context.set_log_max_rd_atomic(log_count("a QP's outstanding reads", max_rd_atomic, limit)?);
-            self.optional |= Optional::RETRY_COUNT | Optional::RNR_RETRY | Optional::MAX_RD_ATOMIC;
-        }
-        Ok(self)
-    }
-
-    pub(super) fn first_packet(mut self, remote_qpn: Option<Qpn>) -> Result<Self> {
-        self.context.set_send_psn(check_range("a PSN", self.attributes.send_psn, 0..=MASK_24)?);
+    fn entropy(&mut self, remote_qpn: Option<Qpn>) {
         if self.device.caps().roce_v2 {
-            let remote = remote_qpn.filter(|&qpn| qpn != self.qpn() && !self.fixed.role.is_datagram());
-            self.context.entropy = udp_source_port(self.qpn(), remote).into();
+            self.context.entropy =
+                udp_source_port(self.qpn(), remote_qpn.filter(|&qpn| qpn != self.qpn())).into();
         }
-        Ok(self)
     }
 }
 
@@ -234,7 +295,7 @@ fn with_sizes(context: QpContext, mtu: Mtu, longest_message: u32) -> QpContext {
 
 /// Rounded up.
 fn log_count(what: &'static str, count: u8, limit: u32) -> Result<u32> {
-    check_range(what, count.into(), 1..=limit).map(|count| count.next_power_of_two().ilog2())
+    check_range(what, count.into(), 0..=limit).map(|count| count.next_power_of_two().ilog2())
 }
 
 /// For RoCE version 2, but Linux sets it on InfiniBand too.

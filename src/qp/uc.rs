@@ -1,8 +1,8 @@
 //! Unreliable connections (UC).
 
 use super::{
-    Batch, Control, Controlled, QpAttributes, QpState, QueuePair, Queues, Receives, SendQueueConfig,
-    SendRequest, Service, Transport,
+    Batch, Control, Controlled, QpAttributes, QpReceiveBatch, QpState, QueuePair, Queues, Receives,
+    SendQueueConfig, SendRequest, Service, Transport,
 };
 use crate::error::{PostError, Result};
 use crate::mr::{Destination, ProtectionDomain};
@@ -53,6 +53,15 @@ impl UcQp {
     #[inline(always)]
     pub fn post_receive(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
         self.0.post_receive(token, buffers)
+    }
+
+    /// Like [`RcQp::receive_batch`](crate::RcQp::receive_batch).
+    ///
+    /// # Errors
+    /// As there.
+    #[inline(always)]
+    pub fn receive_batch(&mut self) -> Result<QpReceiveBatch<'_>, PostError> {
+        self.0.receive_batch()
     }
 }
 

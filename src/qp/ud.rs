@@ -1,8 +1,8 @@
 //! Unreliable datagrams (UD), and multicast.
 
 use super::{
-    Batch, Control, Controlled, DatagramAddress, QpAttributes, QpState, QueuePair, Queues, Receives,
-    SendQueueConfig, SendRequest, Service, Transport,
+    Batch, Control, Controlled, DatagramAddress, QpAttributes, QpReceiveBatch, QpState, QueuePair, Queues,
+    Receives, SendQueueConfig, SendRequest, Service, Transport,
 };
 use crate::addresses::Gid;
 use crate::error::{PostError, Result};
@@ -54,6 +54,15 @@ impl UdQp {
     #[inline(always)]
     pub fn post_receive(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
         self.0.post_receive(token, buffers)
+    }
+
+    /// Like [`RcQp::receive_batch`](crate::RcQp::receive_batch).
+    ///
+    /// # Errors
+    /// As there.
+    #[inline(always)]
+    pub fn receive_batch(&mut self) -> Result<QpReceiveBatch<'_>, PostError> {
+        self.0.receive_batch()
     }
 
     /// Makes the QP receive what is sent to a multicast group, until it detaches or is dropped. A switch sends

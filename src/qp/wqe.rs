@@ -14,7 +14,7 @@ use super::request::Payload;
 use super::{DatagramAddress, SendRequest, opcode};
 use crate::context::BlueFlame;
 use crate::dma::{PAGE, WorkRing, Wqe};
-use crate::mr::{Binding, Rights, Sge};
+use crate::mr::{Bind, Binding, RemoteAccess, Rights, Sge, WindowType};
 
 layout! {
     /// Starts every WQE. Only BlueFlame needs the WQE's index and its QP. The size is in units of 16 bytes.
@@ -83,6 +83,17 @@ layout! {
 }
 
 layout! {
+    struct BindSegment[32] {
+        0x00 => U32 { atomic[31], remote_write[30], remote_read[29] },
+        0x04 => U32 { is_type_2[31], is_zero_based[30] },
+        0x08 => rkey: U32,
+        0x0c => lkey: U32,
+        0x10 => start: U64,
+        0x18 => length: U64,
+    }
+}
+
+layout! {
     struct InvalidateSegment[32] {
         0x08 => key: U32,
     }
@@ -122,7 +133,9 @@ impl Transport<'_> {
     pub(super) fn can_carry(&self, code: u8) -> bool {
         match self {
             Self::Reliable { .. } => opcode::is_known(code),
-            Self::Unreliable => matches!(code, opcode::WRITE..=opcode::SEND_IMMEDIATE),
+            Self::Unreliable => {
+                matches!(code, opcode::WRITE..=opcode::SEND_IMMEDIATE | opcode::BIND | opcode::INVALIDATE)
+            }
             Self::Datagram(_) | Self::Management { .. } => {
                 matches!(code, opcode::SEND | opcode::SEND_IMMEDIATE)
             }
@@ -176,7 +189,7 @@ pub(super) fn write(
         // A place for the card to put the invariant checksum.
         end = write_inline(wqe, end, &[0; 4]);
     }
-    if matches!(request.payload, Payload::Register(_) | Payload::Invalidate { .. }) {
+    if matches!(request.payload, Payload::Register(_) | Payload::Bind(_) | Payload::Invalidate { .. }) {
         flags |= SendFlags::STRONG_ORDER;
     }
     let size =
@@ -209,6 +222,22 @@ fn write_payload(wqe: &mut SendWqe<'_>, at: usize, payload: &Payload<'_>) -> usi
                 log_page_size: PAGE.ilog2().into(),
                 ..RegisterSegment::new_zeroed().with_rights(Rights::from(access).bits())
             };
+            wqe.put(at, &segment);
+            at + size_of_val(&segment)
+        }
+        Payload::Bind(&Bind { kind, rkey, lkey, address, len, access, is_zero_based }) => {
+            let segment = BindSegment {
+                rkey: rkey.into(),
+                lkey: lkey.into(),
+                start: address.into(),
+                length: len.into(),
+                ..BindSegment::new_zeroed()
+            }
+            .with_atomic(access.contains(RemoteAccess::ATOMIC))
+            .with_remote_write(access.contains(RemoteAccess::WRITE))
+            .with_remote_read(access.contains(RemoteAccess::READ))
+            .with_is_type_2(kind == WindowType::Two)
+            .with_is_zero_based(is_zero_based);
             wqe.put(at, &segment);
             at + size_of_val(&segment)
         }

@@ -18,8 +18,8 @@ use crate::cmd::Command;
 use crate::context::Context;
 use crate::dma::{Dma, Iovas};
 use crate::error::{Error, Result};
-use crate::event::{EventStream, Listeners};
-use crate::fw::Identity;
+use crate::event::{EventStream, Listeners, PortChanges};
+use crate::fw::{ClockReading, Identity};
 use crate::icm::MttPlace;
 use crate::mad::Mad;
 use crate::owner::{Bar2, Counts, Grant, Handle, Memory, Owner, RoceTables, Spec};
@@ -142,8 +142,8 @@ impl Owner for Remote {
         self.connection.call(&Request::QpState(qp))
     }
 
-    fn reset_qp(&self, qp: Handle) -> Result<()> {
-        self.connection.call(&Request::ResetQp(qp))
+    fn take_back(&self, handle: Handle) -> Result<()> {
+        self.connection.call(&Request::TakeBack(handle))
     }
 
     fn set_membership(&self, qp: Handle, group: Gid, is_member: bool) -> Result<()> {
@@ -181,11 +181,19 @@ impl Owner for Remote {
     fn counts(&self) -> Result<Counts> {
         self.connection.call(&Request::Counts)
     }
+
+    fn clock(&self) -> Result<ClockReading> {
+        self.connection.call(&Request::Clock)
+    }
+
+    fn port_changes(&self, port: u8) -> Result<PortChanges> {
+        self.connection.call(&Request::PortChanges { port })
+    }
 }
 
 impl Iovas for Connection {
-    fn allocate(&self, len: u64) -> Result<u64> {
-        self.call(&Request::AllocateIova { len })
+    fn allocate(&self, len: u64, skew: u64) -> Result<u64> {
+        self.call(&Request::AllocateIova { len, skew })
     }
 
     fn free(&self, iova: u64, _len: u64) {
@@ -289,6 +297,7 @@ unsafe impl Platform for Attached {
             (None, Some(file)) => (file, None),
             // The user's own memory has no file, but the process as a whole has.
             (None, None) => {
+                linux::memory::fault_in(memory)?;
                 let file = File::options().read(true).write(true).open("/proc/self/mem");
                 (file.map_err(Error::io("opening /proc/self/mem"))?, Some(memory.start().addr().get() as u64))
             }

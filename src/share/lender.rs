@@ -63,11 +63,11 @@ pub(super) struct Window {
 }
 
 impl Window {
-    pub(super) fn new(hca: &Arc<Hca>, len: u64) -> Result<Self> {
+    pub(super) fn new(hca: &Arc<Hca>, len: u64, skew: u64) -> Result<Self> {
         if !check_range("the bytes of a DMA mapping", len, 1..=1 << 48)?.is_multiple_of(PAGE as u64) {
             return Err(Error::Invalid(format!("a DMA mapping takes whole pages, not {len} bytes")));
         }
-        let iova = hca.firmware.iovas.allocate(len)?;
+        let iova = hca.firmware.iovas.allocate(len, skew)?;
         hca.bytes_of_clients.fetch_add(len, Relaxed);
         Ok(Self { range: iova..iova + len, is_mapped: false.into(), hca: hca.clone() })
     }

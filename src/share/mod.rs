@@ -31,3 +31,6 @@ pub(crate) use listener::{default_sockets, is_listening};
 pub use protocol::{ClientStatus, Status};
 pub(crate) use serve::Offer;
 pub use server::Server;
+
+/// The environment variable in which `mlx4ctl run` tells its command's processes where their owner listens.
+pub const SOCKET_VARIABLE: &str = "MLX4_SOCKET";

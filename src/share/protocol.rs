@@ -69,7 +69,7 @@ pub(super) enum Request {
     /// The answer comes with the counter.
     WatchCq(Handle),
     QpState(Handle),
-    ResetQp(Handle),
+    TakeBack(Handle),
     SetMembership {
         qp: Handle,
         group: Gid,
@@ -97,10 +97,15 @@ pub(super) enum Request {
     TakeEvents,
     CheckHealth,
     Counts,
+    Clock,
+    PortChanges {
+        port: u8,
+    },
 
     // Bus addresses. The owner deals them before the client maps, so that it can always unmap.
     AllocateIova {
         len: u64,
+        skew: u64,
     },
     FreeIova {
         iova: u64,

@@ -129,7 +129,7 @@ impl<'a> Client<'a> {
             }
             Request::WatchCq(cq) => self.reply_with_counter(|counter| session.watch_cq_with(cq, counter)),
             Request::QpState(qp) => self.reply(session.qp_state(qp)),
-            Request::ResetQp(qp) => self.reply(session.reset_qp(qp)),
+            Request::TakeBack(handle) => self.reply(session.take_back(handle)),
             Request::SetMembership { qp, group, is_member } => {
                 self.reply(session.set_membership(qp, group, is_member))
             }
@@ -148,8 +148,10 @@ impl<'a> Client<'a> {
             }
             Request::CheckHealth => self.reply(session.check_health()),
             Request::Counts => self.reply(session.counts()),
-            Request::AllocateIova { len } => {
-                let iova = self.open_window(len);
+            Request::Clock => self.reply(session.clock()),
+            Request::PortChanges { port } => self.reply(session.port_changes(port)),
+            Request::AllocateIova { len, skew } => {
+                let iova = self.open_window(len, skew);
                 self.reply(iova)
             }
             Request::FreeIova { iova } => {
@@ -185,13 +187,13 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn open_window(&mut self, len: u64) -> Result<u64> {
+    fn open_window(&mut self, len: u64, skew: u64) -> Result<u64> {
         /// As many mappings as VFIO allows all processes together.
         const MOST: usize = 65535;
         if self.windows.len() >= MOST {
             return Err(Error::Exhausted { what: "DMA mappings", fix: "use fewer large regions" });
         }
-        let window = Window::new(&self.offer.hca, len)?;
+        let window = Window::new(&self.offer.hca, len, skew)?;
         self.holdings.pinned_bytes.fetch_add(len, Relaxed);
         Ok(*self.windows.entry(window.range.start).insert_entry(Arc::new(window)).key())
     }

@@ -9,13 +9,13 @@ use super::wqe::{self, WqeList};
 use crate::cmd::opcode::{ARM_SRQ, QUERY_SRQ, SW2HW_SRQ};
 use crate::cmd::{Command, Commands};
 use crate::context::{Object, Parent, pages_of};
-use crate::dma::{PAGE, WorkRing};
+use crate::dma::{DoorbellRecord, PAGE, WorkRing};
 use crate::error::{Result, check_range};
 use crate::icm::Translation;
 use crate::ids::Srqn;
 use crate::mr::{ProtectionDomain, Region};
 use crate::owner::{Kind, Spec};
-use crate::wq::{Attachment, CqHandle, Queue, Route, SrqSlots};
+use crate::wq::{Attachment, CqHandle, Queue, Route, SharedCompleter, SrqSlots};
 
 layout! {
     struct SrqContext[0x30] {
@@ -42,16 +42,23 @@ pub(crate) struct Scope {
 
 impl Scope {
     /// The peers of the QPs that name it. Its receives complete on the CQ of the QP that took them.
-    pub(super) fn plain(pd: &ProtectionDomain) -> Self {
+    pub(crate) fn plain(pd: &ProtectionDomain) -> Self {
         Self { domain: None, xrcd: pd.context().caps().plain_srq_xrcd(), cqn: 0, queue: Queue::PlainSrq }
     }
+}
+
+/// Where an SRQ's receives complete.
+pub(crate) enum Reports {
+    OnItsCq(Attachment),
+    /// On the receive CQ of each of its QPs.
+    ByQp(SharedCompleter),
 }
 
 /// Lives for as long as the SRQ's handle, or any QP that receives from it.
 pub(crate) struct SrqShared {
     object: Object,
-    pub(crate) attachment: Attachment,
-    depth: u32,
+    pub(crate) reports: Reports,
+    pub(crate) depth: u32,
 }
 
 impl Parent for SrqShared {
@@ -63,7 +70,9 @@ impl Parent for SrqShared {
 impl Drop for SrqShared {
     /// First stop the card. Cleaning any earlier would miss a message that lands in between.
     fn drop(&mut self) {
-        self.attachment.detach(self.object.destroy().map(Arc::new));
+        if let Reports::OnItsCq(attachment) = &self.reports {
+            attachment.detach(self.object.destroy().map(Arc::new));
+        }
     }
 }
 
@@ -79,6 +88,7 @@ pub struct SrqStatus {
 
 /// What an [`Srq`](crate::Srq) and an [`OwnedSrq`](crate::OwnedSrq) have in common, and what a QP needs to
 /// receive from either.
+#[derive(Clone)]
 pub struct SrqHandle(pub(crate) Arc<SrqShared>);
 
 debug_by!(SrqHandle: number);
@@ -86,7 +96,7 @@ debug_by!(SrqHandle: number);
 /// The shape of a new SRQ.
 pub(super) struct SrqInit<'a> {
     pub(super) pd: &'a ProtectionDomain,
-    pub(super) cq: &'a CqHandle,
+    pub(super) cq: Option<&'a CqHandle>,
     pub(super) scope: Scope,
     pub(super) depth: u32,
     pub(super) buffers: u32,
@@ -95,7 +105,7 @@ pub(super) struct SrqInit<'a> {
 impl<'a> SrqInit<'a> {
     pub(super) fn new(
         pd: &'a ProtectionDomain,
-        cq: &'a CqHandle,
+        cq: Option<&'a CqHandle>,
         scope: Scope,
         depth: u32,
         buffers: u32,
@@ -119,12 +129,16 @@ impl<'a> SrqInit<'a> {
         let (device, scope) = (self.pd.context(), &self.scope);
         let (size, stride) = ((self.depth + 1).next_power_of_two(), wqe::stride(self.buffers));
         let memory = device.dma.allocate_pages(size as usize * stride)?;
-        let mut parents: Vec<Arc<dyn Parent>> = vec![self.cq.0.clone(), self.pd.0.clone()];
+        let mut parents: Vec<Arc<dyn Parent>> = self.cq.iter().map(|cq| cq.0.clone() as _).collect();
+        parents.push(self.pd.0.clone());
         parents.extend(
             scope.domain.iter().chain(owned.map(|region| &region.object)).map(|parent| parent.clone() as _),
         );
         let mut object = Object::new(device, Spec::new(Kind::Srq, pages_of(&memory, PAGE)), parents)?;
-        let (number, record) = (object.number(), self.cq.0.srq_records.next(&device.dma)?);
+        let number = object.number();
+        let record = self
+            .cq
+            .map_or_else(|| DoorbellRecord::alone(&device.dma), |cq| cq.0.srq_records.next(&device.dma))?;
         let context = SrqContext {
             log_stride: (stride / 16).ilog2() as u8,
             xrcd: (scope.xrcd as u16).into(),
@@ -139,9 +153,13 @@ impl<'a> SrqInit<'a> {
         let ring = WorkRing::new(memory, 0, size, stride);
         let (list, address) = place(WqeList::new(ring, record, slots.clone()))?;
 
-        let route = Route::Srq(slots.completer(address, wqes, stride as u32));
-        let attachment = self.cq.attach((scope.queue)(Srqn::from_word(number)), route, self.depth.into())?;
-        let shared = SrqShared { object, attachment, depth: self.depth };
+        let (queue, completer) =
+            ((scope.queue)(Srqn::from_word(number)), slots.completer(address, wqes, stride as u32));
+        let reports = match self.cq {
+            Some(cq) => Reports::OnItsCq(cq.attach(queue, Route::Srq(completer), self.depth.into())?),
+            None => Reports::ByQp(Arc::new(completer.into())),
+        };
+        let shared = SrqShared { object, reports, depth: self.depth };
         shared.object.send(Command::new(SW2HW_SRQ, number), &context)?;
         Ok((list, SrqHandle(Arc::new(shared))))
     }

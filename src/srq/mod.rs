@@ -11,7 +11,7 @@ mod repost;
 mod tokens;
 mod wqe;
 
-pub(crate) use context::Scope;
+pub(crate) use context::{Reports, Scope};
 pub use context::{SrqHandle, SrqStatus};
 pub use owned::{ForeignTicket, OwnedSrq, OwnedSrqConfig, RepostBatch, Ticket};
 pub(crate) use repost::repost_dropped;

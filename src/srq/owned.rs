@@ -110,7 +110,7 @@ impl OwnedSrq {
         scope: Scope,
         config: OwnedSrqConfig,
     ) -> Result<Self> {
-        let init = SrqInit::new(pd, cq, scope, config.depth, 1)?;
+        let init = SrqInit::new(pd, Some(cq), scope, config.depth, 1)?;
         let limit = pd.context().caps().max_message_bytes;
         let buffer_bytes = check_range("a receive buffer's size in bytes", config.buffer_bytes, 1..=limit)?;
         let depth = init.depth;

@@ -51,12 +51,12 @@ impl Srq {
     /// [`OutOfRange`](crate::Error::OutOfRange) for a size beyond the card's limits,
     /// [`NoRoomInCq`](crate::Error::NoRoomInCq), [`Exhausted`](crate::Error::Exhausted), or a failed command.
     pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, config: SrqConfig) -> Result<Self> {
-        Self::create(pd, cq.as_ref(), Scope::plain(pd), config)
+        Self::create(pd, Some(cq.as_ref()), Scope::plain(pd), config)
     }
 
     pub(crate) fn create(
         pd: &ProtectionDomain,
-        cq: &CqHandle,
+        cq: Option<&CqHandle>,
         scope: Scope,
         config: SrqConfig,
     ) -> Result<Self> {

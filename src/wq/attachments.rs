@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
-use super::{Queue, Route, SrqUser, Unpolled};
+use super::{Bequest, Queue, Route, Unpolled};
 use crate::context::HeldNumber;
 use crate::dma::DoorbellRecord;
 use crate::error::{Error, Result};
@@ -139,21 +139,26 @@ impl Attachments {
         });
     }
 
+    /// For a QP on an SRQ that has been reset, and stays attached.
+    pub(crate) fn bequeath(&self, queue: Queue, bequest: &Bequest) {
+        self.with_all_cqes(|locked| locked.unpolled.bequeath(queue, bequest, None));
+    }
+
     /// For a queue that the card has let go of. Its number is freed at once, or if it had CQEs at the next poll.
     /// Without a number the card has *not* let go, and the queue's room stays claimed.
     ///
-    /// A receive from an SRQ holds one of the SRQ's buffers, so the CQEs of an `srq_user` pass to its SRQ.
+    /// A receive from an SRQ holds one of the SRQ's buffers, so a QP that has one makes a `bequest`.
     pub(crate) fn detach(
         &self,
         queue: Queue,
-        srq_user: Option<SrqUser>,
+        bequest: Option<&Bequest>,
         room: u64,
         number: Option<Arc<HeldNumber>>,
     ) {
         let room = if number.is_some() { room } else { 0 };
         self.with_all_cqes(|locked| {
-            if let Some(user) = srq_user {
-                locked.unpolled.pass_to_srq(queue, user, number.as_ref());
+            if let Some(bequest) = bequest {
+                locked.unpolled.bequeath(queue, bequest, number.as_ref());
             }
             let change = locked.clean(queue);
             change.route = None;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Attachments, Queue, Receiver, Route, SrqUser};
+use super::{Attachments, Bequest, Queue, Receiver, Route};
 use crate::context::HeldNumber;
 use crate::context::{Object, Parent};
 use crate::dma::RecordLines;
@@ -34,9 +34,13 @@ impl CqHandle {
     }
 
     pub(crate) fn attach(&self, queue: Queue, route: Route, room: u64) -> Result<Attachment> {
-        let srq_user = if let Route::Receiver(Receiver::Srq(user)) = route { Some(user) } else { None };
+        let bequest = match &route {
+            Route::Receiver(Receiver::Srq(user)) => Some(Bequest::ToSrq(*user)),
+            Route::Receiver(Receiver::SrqOfManyCqs(_, srq)) => Some(Bequest::Discard(srq.clone())),
+            _ => None,
+        };
         self.0.attachments.attach(queue, route, room)?;
-        Ok(Attachment { cq: self.clone(), queue, srq_user, room })
+        Ok(Attachment { cq: self.clone(), queue, bequest, room })
     }
 }
 
@@ -52,7 +56,7 @@ debug_by!(CqHandle: number);
 pub(crate) struct Attachment {
     pub(crate) cq: CqHandle,
     pub(crate) queue: Queue,
-    srq_user: Option<SrqUser>,
+    bequest: Option<Bequest>,
     room: u64,
 }
 
@@ -61,7 +65,14 @@ impl Attachment {
         self.cq.0.attachments.restart(self.queue, route);
     }
 
+    /// For the receives of a QP that has been reset, and has no queue of its own for them.
+    pub(crate) fn restart_on_srq(&self) {
+        if let Some(bequest @ Bequest::Discard(_)) = &self.bequest {
+            self.cq.0.attachments.bequeath(self.queue, bequest);
+        }
+    }
+
     pub(crate) fn detach(&self, number: Option<Arc<HeldNumber>>) {
-        self.cq.0.attachments.detach(self.queue, self.srq_user, self.room, number);
+        self.cq.0.attachments.detach(self.queue, self.bequest.as_ref(), self.room, number);
     }
 }

@@ -17,7 +17,7 @@ mod wr_ids;
 pub(crate) use attachments::{Attachments, Attention, Locked};
 pub use cq_handle::CqHandle;
 pub(crate) use cq_handle::{Attachment, CqShared};
-pub(crate) use route::{Queue, Receiver, Route, SrqUser};
+pub(crate) use route::{Bequest, Queue, Receiver, Route, SharedCompleter, SrqUser};
 pub(crate) use srq_slots::{BufferId, SrqCompleter, SrqPoster, SrqSlots, Taken};
 pub(crate) use unpolled::{CqeBytes, Unpolled};
 pub(crate) use wr_ids::WrIds;

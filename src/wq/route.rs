@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use super::{SrqCompleter, WrIds};
 use crate::ids::{Qpn, Srqn};
+use crate::sync::Mutex;
+
+pub(crate) type SharedCompleter = Arc<Mutex<SrqCompleter>>;
 
 /// A queue that reports to a CQ. The kinds have separate number spaces, and no number means "none".
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,6 +16,8 @@ pub(crate) enum Queue {
     Sender(Qpn),
     /// A QP's receives, from its own queue or from a plain SRQ.
     Receiver(Qpn),
+    /// No queue, but the receives that QPs which have gone took from [`Receiver::SrqOfManyCqs`].
+    Discarded,
 }
 
 /// Where the poller takes a queue's CQEs.
@@ -34,7 +39,12 @@ impl Route {
 /// Where a QP's receives come from.
 pub(crate) enum Receiver {
     Srq(SrqUser),
-    Own { wr_ids: Arc<WrIds>, takes_datagrams: bool },
+    /// An SRQ whose QPs name their own CQs, as in verbs. So its pollers share a lock.
+    SrqOfManyCqs(SrqUser, SharedCompleter),
+    Own {
+        wr_ids: Arc<WrIds>,
+        takes_datagrams: bool,
+    },
 }
 
 /// A QP that receives from a plain SRQ. Its CQEs do not name the SRQ.
@@ -42,4 +52,13 @@ pub(crate) enum Receiver {
 pub(crate) struct SrqUser {
     pub(crate) srqn: Srqn,
     pub(crate) takes_datagrams: bool,
+}
+
+/// What becomes of the receives that a QP took from an SRQ, if it goes before they are polled. Each holds a slot.
+#[derive(Clone)]
+pub(crate) enum Bequest {
+    /// They are still delivered, as the SRQ's.
+    ToSrq(SrqUser),
+    /// As in verbs, they only free their slots.
+    Discard(SharedCompleter),
 }

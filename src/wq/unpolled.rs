@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Queue, SrqUser};
+use super::{Bequest, Queue, SharedCompleter};
 use crate::context::HeldNumber;
 use crate::dma::{DoorbellRecord, ENTRY_BYTES, EntryRing};
 use crate::ids::MASK_24;
@@ -22,6 +22,8 @@ pub(crate) struct CqeCopy {
     pub(crate) is_datagram: bool,
     /// That QP's number, which stays out of use while a completion names it.
     _qpn: Option<Arc<HeldNumber>>,
+    /// For [`Queue::Discarded`].
+    srq: Option<SharedCompleter>,
 }
 
 pub(crate) struct Unpolled {
@@ -90,7 +92,7 @@ impl Unpolled {
 
     /// Adds a CQE after all the others. Unless it is from the ring, the poller must have skipped those that are.
     pub(crate) fn push(&mut self, queue: Queue, bytes: CqeBytes) {
-        self.insert(self.next_serial, CqeCopy { bytes, queue, is_datagram: false, _qpn: None });
+        self.insert(self.next_serial, CqeCopy { bytes, queue, is_datagram: false, _qpn: None, srq: None });
         self.next_serial += 1;
     }
 
@@ -100,11 +102,19 @@ impl Unpolled {
     }
 
     /// Makes a QP's receives those of its SRQ, so that they need no route through the QP.
-    pub(super) fn pass_to_srq(&mut self, receiver: Queue, user: SrqUser, qpn: Option<&Arc<HeldNumber>>) {
-        let (queue, is_datagram) = (Queue::PlainSrq(user.srqn), user.takes_datagrams);
+    pub(super) fn bequeath(&mut self, receiver: Queue, bequest: &Bequest, qpn: Option<&Arc<HeldNumber>>) {
+        let (queue, is_datagram, srq) = match bequest {
+            Bequest::ToSrq(user) => (Queue::PlainSrq(user.srqn), user.takes_datagrams, None),
+            Bequest::Discard(srq) => (Queue::Discarded, false, Some(srq)),
+        };
         while let Some((serial, CqeCopy { bytes, .. })) = self.remove_oldest_of(receiver) {
-            self.insert(serial, CqeCopy { bytes, queue, is_datagram, _qpn: qpn.cloned() });
+            self.insert(serial, CqeCopy { bytes, queue, is_datagram, _qpn: qpn.cloned(), srq: srq.cloned() });
         }
+    }
+
+    /// Only for the poller, which alone knows that it has not finished the CQE in place.
+    pub(crate) fn pop_discarded(&mut self) -> Option<(CqeBytes, SharedCompleter)> {
+        self.remove_oldest_of(Queue::Discarded).and_then(|(_, copy)| Some((copy.bytes, copy.srq?)))
     }
 
     /// For the poller: how many CQEs it must skip in the ring, because their copies stand for them.

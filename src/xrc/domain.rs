@@ -37,11 +37,16 @@ impl XrcDomain {
         file: BorrowedFd<'_>,
         create: impl FnOnce() -> Result<Self>,
     ) -> Result<Self> {
-        let grant = match device.owner.open_xrcd(file, None)? {
-            Some(grant) => Some(grant),
-            // If another process is faster, this gives that one's, and ours goes again.
-            None => device.owner.open_xrcd(file, Some(create()?.object.handle()))?,
-        };
+        Self::of_file(device, file, None).or_else(|error| match error {
+            Error::NotFound(_) => Self::of_file(device, file, Some(&create()?)),
+            other => Err(other),
+        })
+    }
+
+    /// If the file has no domain, `new` becomes it. If another process has been faster, this gives that one's.
+    pub(crate) fn of_file(device: &Arc<Context>, file: BorrowedFd<'_>, new: Option<&Self>) -> Result<Self> {
+        new.iter().try_for_each(|new| new.object.require_device(device))?;
+        let grant = device.owner.open_xrcd(file, new.map(|new| new.object.handle()))?;
         let grant = grant.ok_or_else(|| Error::NotFound("the file has no XRC domain".into()))?;
         Ok(Self { object: Arc::new(Object::granted(device, grant, Vec::new())) })
     }
@@ -57,7 +62,7 @@ impl XrcDomain {
     }
 }
 
-pub(super) fn require_xrc(features: Features) -> Result<()> {
+pub(crate) fn require_xrc(features: Features) -> Result<()> {
     match features.contains(Features::XRC) {
         true => Ok(()),
         false => Err(Error::Unsupported("this card's firmware has no XRC; update it with mstflint".into())),

@@ -10,12 +10,12 @@ use crate::qp::{
 };
 use crate::wq::CqHandle;
 
-const INITIATOR: Role = Role { service: Service::Xrc, requester: true, responder: false };
+pub(crate) const INITIATOR: Role = Role { service: Service::Xrc, requester: true, responder: false };
 
 /// The one difference from an RC WQE: the remote srqn, above the flags in the control segment's third dword.
 /// Every kind of request needs it.
 #[inline(always)]
-fn address(srqn: Srqn) -> Transport<'static> {
+pub(crate) fn address(srqn: Srqn) -> Transport<'static> {
     Transport::Reliable { flags: ControlSegment::REMOTE_SRQN.place(srqn.get()) }
 }
 

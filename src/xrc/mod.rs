@@ -27,6 +27,8 @@ mod table;
 mod target;
 
 pub use domain::XrcDomain;
+pub(crate) use domain::require_xrc;
+pub(crate) use initiator::{INITIATOR, address};
 pub use initiator::{XrcBatch, XrcInitiator};
 pub(crate) use table::{SrqTable, receiving_srq};
 pub use target::XrcTarget;

@@ -28,7 +28,7 @@ impl XrcDomain {
     /// # Errors
     /// Those of [`Srq::new`].
     pub fn srq(&self, pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, config: SrqConfig) -> Result<Srq> {
-        Srq::create(pd, cq.as_ref(), self.scope(cq.as_ref()), config)
+        Srq::create(pd, Some(cq.as_ref()), self.scope(cq.as_ref()), config)
     }
 
     /// Like [`XrcDomain::srq`], for an SRQ that owns its buffers.

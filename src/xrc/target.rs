@@ -20,7 +20,7 @@ const UNUSED_RING: RingShape = RingShape { slots: PAGE as u32 / 32, stride: 32 }
 /// It has no queues and no completions of its own. What it has delivered is still reported after it has
 /// been dropped. A peer's reads, writes and atomics reach the regions of the PD of the SRQ that they name.
 #[doc(alias("IBV_QPT_XRC_RECV", "xrc_tgt"))]
-pub struct XrcTarget(Control);
+pub struct XrcTarget(pub(crate) Control);
 
 impl XrcTarget {
     /// Creates a target for the SRQs of `domain`.

@@ -5,7 +5,7 @@ mod ports;
 mod queries;
 
 use crate::figures::PAGE;
-use crate::hca::{Area, Class, Hca};
+use crate::hca::{Area, Class, Hca, Objects};
 use crate::layout::boot::{mad_demux, page, stat_cfg};
 use crate::layout::command::{Command, Op, Stage, hcr};
 use crate::layout::context::mgid;
@@ -129,8 +129,8 @@ impl Call {
     fn dispatch(&self, op: Op, hca: &mut Hca, qps: &mut Qps, input: &[u8]) -> Checked<Reply> {
         let Call { op_modifier, in_modifier: number, in_param, .. } = *self;
         Ok(match op {
-            // The model caches no translation, and is healthy if it answers.
-            Op::Nop | Op::SyncTpt | Op::HealthCheck => Reply::default(),
+            // The model is healthy if it answers.
+            Op::Nop | Op::HealthCheck => Reply::default(),
             Op::QueryFw => queries::firmware(hca).into(),
             Op::QueryAdapter => queries::adapter(hca).into(),
             Op::QueryDevCap => hca.figures.capabilities.to_vec().into(),
@@ -188,6 +188,7 @@ impl Call {
             Op::Sw2HwMpt => hca.create_region(number, input)?.into(),
             Op::QueryMpt => hca.query_region(number)?.into(),
             Op::Hw2SwMpt => hca.destroy_region(number)?.into(),
+            Op::SyncTpt => hca.sync_regions()?.into(),
             Op::WriteMtt => hca.write_mtt(input, number)?.into(),
             Op::Sw2HwEq => hca.create_eq(number, input)?.into(),
             Op::QueryEq => hca.query_eq(number)?.into(),
@@ -265,6 +266,10 @@ fn unmap_icm(hca: &mut Hca, qps: &Qps, start: u64, pages: u32) -> Checked<()> {
                 rules::ICM_UNMAP.broken(format_args!("{range:#x?} holds an entry of {class:?} {number:#x}"))
             );
         }
+    }
+    let Objects { profile, released_mpts, .. } = &mut hca.objects;
+    for (_, numbers) in profile.tenants(&range).filter(|&(class, _)| class == Class::Mpt) {
+        released_mpts.extract_if(numbers, |_| true).count();
     }
     hca.unmap_icm(range)
 }

@@ -13,11 +13,13 @@ use crate::layout::wqe::{data, fast_register};
 use crate::rules::{Checked, Failure, only_named_bits, ranged, require, unmodelled};
 
 /// The statuses of an MPT. Linux hands over an ordinary region as `SOFTWARE`.
-const VALID: u32 = 0x0;
-const FREE: u32 = 0x3;
+pub(super) const VALID: u32 = 0x0;
+pub(super) const FREE: u32 = 0x3;
 const SOFTWARE: u32 = 0xf;
 const PAGE_SIZES: std::ops::RangeInclusive<u32> = 9..=31;
 const MAX_PAGE_LIST: u64 = 511;
+/// A status of HW2SW_MPT.
+const REGION_HAS_WINDOWS: u8 = 0x21;
 
 pub(crate) type Mpt = [u8; mpt::SIZE];
 
@@ -47,6 +49,8 @@ impl Segment {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Domain {
     pub pd: u32,
+    /// A window of type 2 serves only the QP that bound it.
+    pub qpn: u32,
     /// Whether the reserved lkey, which stands for all bus addresses, is allowed.
     pub privileged: bool,
 }
@@ -63,8 +67,8 @@ impl Hca {
         require!(self.objects.mpts.get(index).is_none(), OBJECT_STATE, "the card already owns it");
         self.claim(Class::Mpt, index)?;
         self.log.warn(only_named_bits(&mpt::LAYOUT, mailbox));
-        require!(mpt::REGION.is_set(mailbox), NOT_MODELLED in mpt::REGION, "the model lacks memory windows");
-        unmodelled(mailbox, &[mpt::BOUND_TO_QP, mpt::MTT_REPEAT, mpt::FIRST_BYTE_OFFSET])?;
+        unmodelled(mailbox, &[mpt::MTT_REPEAT, mpt::FIRST_BYTE_OFFSET])?;
+        ranged(mailbox, mpt::WINDOWS, 0..=0)?;
         self.check_pd(mailbox, mpt::PD)?;
         let key = mpt::KEY.get32(mailbox);
         require!(
@@ -79,7 +83,10 @@ impl Hca {
             FIELD_RANGE in mpt::STATUS,
             "{status:#x} is no status"
         );
-        let mtts = if status == FREE {
+        let mtts = if !mpt::REGION.is_set(mailbox) {
+            self.check_window(mailbox)?;
+            None
+        } else if unmodelled(mailbox, &[mpt::BOUND_TO_QP]).map(|()| status)? == FREE {
             Some(ranged(mailbox, mpt::MTT_COUNT, 1..=u32::MAX)?.into())
         } else if mpt::PHYSICAL.is_set(mailbox) {
             None
@@ -95,6 +102,7 @@ impl Hca {
         region.copy_from_slice(mailbox);
         mpt::STATUS.set(&mut region, if status == FREE { FREE } else { VALID });
         self.objects.mpts.insert(index, region);
+        self.objects.released_mpts.remove(&index);
         Ok(())
     }
 
@@ -104,14 +112,46 @@ impl Hca {
         Ok(self.with_junk(&mpt::LAYOUT, &region))
     }
 
-    /// HW2SW_MPT.
+    /// HW2SW_MPT. The entry is left in ICM, where Linux edits it to register the region again.
     pub fn destroy_region(&mut self, index: u32) -> Checked<Vec<u8>> {
         let context = self.query_region(index)?;
-        self.objects.mpts.remove(index);
-        Ok(context)
+        if mpt::WINDOWS.is_set(&context) {
+            return Err(Failure::Code(REGION_HAS_WINDOWS));
+        }
+        self.unbind_window(index);
+        let mut entry = self.objects.mpts.remove(index).ok_or_else(not_owned)?;
+        mpt::STATUS.set(&mut entry, SOFTWARE);
+        self.objects.released_mpts.insert(index);
+        self.objects.last_released_mpt = Some((index, entry));
+        self.bus.write(self.mpt_in_icm(index)?, &entry).map(|()| context)
     }
 
-    fn mpt_index(&self, key: u32) -> u32 {
+    /// SYNC_TPT: the card takes up each released entry whose status software has set to valid in ICM.
+    pub fn sync_regions(&mut self) -> Checked<()> {
+        if self.bus.blind {
+            // A trace lacks those writes. Linux makes them to the entry that it has just taken back.
+            let last = self
+                .objects
+                .last_released_mpt
+                .take()
+                .filter(|(index, _)| self.objects.released_mpts.contains(index));
+            return last.map_or(Ok(()), |(index, entry)| self.create_region(index, &entry));
+        }
+        for index in self.objects.released_mpts.clone() {
+            let mut entry = [0; mpt::SIZE];
+            self.bus.read(self.mpt_in_icm(index)?, &mut entry)?;
+            if mpt::STATUS.get32(&entry) == VALID {
+                self.create_region(index, &entry)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn mpt_in_icm(&self, index: u32) -> Checked<u64> {
+        self.icm.translate(self.objects.profile.mpt_address(index))
+    }
+
+    pub(super) fn mpt_index(&self, key: u32) -> u32 {
         key.rotate_right(8) & self.objects.profile.numbers(Class::Mpt).end.wrapping_sub(1)
     }
 
@@ -135,7 +175,9 @@ impl Hca {
         if !allowed {
             return Err(refused());
         }
-        if mpt::PHYSICAL.is_set(region) {
+        if !mpt::REGION.is_set(region) {
+            return self.locate_in_window(domain, region, segment);
+        } else if mpt::PHYSICAL.is_set(region) {
             return Ok(Place::Bus(address));
         }
         let pages =
@@ -253,9 +295,11 @@ impl Hca {
                 && mpt::INVALIDATE.is_set(*region)
                 && right.is_set(*region)
                 && !mpt::PHYSICAL.is_set(*region)
+                && !mpt::WINDOWS.is_set(*region)
                 && (mpt::STATUS.get32(*region) == FREE || mpt::KEY.get32(*region) == key.rotate_right(8))
         });
         mpt::STATUS.set(region.ok_or(Failure::Code(syndrome::BIND))?, FREE);
+        self.unbind_window(index);
         Ok(())
     }
 }

@@ -12,9 +12,10 @@ mod notices;
 mod pages;
 mod profile;
 mod srq;
+mod windows;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::time::Duration;
 
 pub(crate) use cq::Cqe;
@@ -53,6 +54,11 @@ pub(crate) struct Objects {
     pub cqs: Table<cq::Cq>,
     pub srqs: Table<srq::Srq>,
     pub mpts: Table<keys::Mpt>,
+    /// The entries that HW2SW_MPT has left in ICM, and the last of them.
+    pub released_mpts: BTreeSet<u32>,
+    last_released_mpt: Option<(u32, keys::Mpt)>,
+    /// For each bound window: its region, and the address there of its first byte.
+    bindings: BTreeMap<u32, (u32, u64)>,
     /// The EQ of each type of event.
     event_map: BTreeMap<u8, u32>,
     groups: BTreeMap<u32, Vec<u8>>,

@@ -70,6 +70,11 @@ impl Profile {
         field.get32(&self.mailbox)
     }
 
+    pub(super) fn mpt_address(&self, index: u32) -> u64 {
+        let table = self.arrays.iter().find(|array| array.field == init::DMPT_BASE);
+        table.map_or(0, |table| table.entries(index..index).start)
+    }
+
     /// The numbers, reserved or not, of the objects that have an entry in a range of ICM.
     pub fn tenants(&self, range: &Range<u64>) -> impl Iterator<Item = (Class, Range<u32>)> {
         self.arrays.iter().filter_map(|array| {

@@ -149,6 +149,21 @@ layout! {
 }
 
 layout! {
+    /// The binding of a memory window, under the key `RKEY`, to a part of the region `LKEY`.
+    bind, 0x20 {
+        ATOMIC = 0x00[31:31];
+        REMOTE_WRITE = 0x00[30:30];
+        REMOTE_READ = 0x00[29:29];
+        TYPE_2 = 0x04[31:31];
+        ZERO_BASED = 0x04[30:30];
+        RKEY = 0x08[31:0] Number;
+        LKEY = 0x0c[31:0] Number;
+        START = 0x10[63:0] Address;
+        LENGTH = 0x18[63:0];
+    }
+}
+
+layout! {
     /// A local invalidation.
     invalidate, 0x20 {
         KEY = 0x08[31:0] Number;
@@ -179,6 +194,7 @@ pub fn headers(service: u8, opcode: u8) -> &'static [&'static Layout] {
     static REMOTE: [&Layout; 4] = [&control::LAYOUT, &remote::LAYOUT, &atomic::LAYOUT, &atomic::LAYOUT];
     static REGISTER: [&Layout; 2] = [&control::LAYOUT, &fast_register::LAYOUT];
     static INVALIDATE: [&Layout; 2] = [&control::LAYOUT, &invalidate::LAYOUT];
+    static BIND: [&Layout; 2] = [&control::LAYOUT, &bind::LAYOUT];
     match (service, opcode) {
         (_, opcode::NOP) => &REMOTE[..1],
         (service::MLX, _) => &MLX,
@@ -188,6 +204,7 @@ pub fn headers(service: u8, opcode: u8) -> &'static [&'static Layout] {
         (_, opcode::MASKED_COMPARE_SWAP | opcode::MASKED_FETCH_ADD) => &REMOTE,
         (_, opcode::FAST_REGISTER) => &REGISTER,
         (_, opcode::LOCAL_INVALIDATE) => &INVALIDATE,
+        (_, opcode::BIND_WINDOW) => &BIND,
         _ => &REMOTE[..1],
     }
 }

@@ -97,7 +97,7 @@ impl Qp {
     }
 
     fn domain(&self) -> Domain {
-        Domain { pd: self.get(qpc::PD), privileged: self.get(qpc::RESERVED_LKEY) != 0 }
+        Domain { pd: self.get(qpc::PD), qpn: self.number, privileged: self.get(qpc::RESERVED_LKEY) != 0 }
     }
 
     fn srqn(&self) -> Option<u32> {

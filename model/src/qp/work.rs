@@ -38,7 +38,10 @@ impl Work {
     }
 
     pub fn is_local(&self) -> bool {
-        matches!(self.opcode(), opcode::NOP | opcode::FAST_REGISTER | opcode::LOCAL_INVALIDATE)
+        matches!(
+            self.opcode(),
+            opcode::NOP | opcode::BIND_WINDOW | opcode::FAST_REGISTER | opcode::LOCAL_INVALIDATE
+        )
     }
 
     /// Whether it brings data back: a read or an atomic operation.
@@ -151,9 +154,8 @@ fn offers(service: u8, opcode: u8) -> Option<bool> {
     let connected = reliable || service == service::UC;
     Some(match opcode {
         opcode::NOP | opcode::SEND | opcode::SEND_WITH_IMMEDIATE => true,
-        opcode::WRITE | opcode::WRITE_WITH_IMMEDIATE | opcode::FAST_REGISTER | opcode::LOCAL_INVALIDATE => {
-            connected
-        }
+        opcode::WRITE | opcode::WRITE_WITH_IMMEDIATE => connected,
+        opcode::BIND_WINDOW | opcode::FAST_REGISTER | opcode::LOCAL_INVALIDATE => connected,
         opcode::LSO => !connected,
         opcode::SEND_WITH_INVALIDATE | opcode::READ | opcode::COMPARE_SWAP | opcode::FETCH_ADD => reliable,
         opcode::MASKED_COMPARE_SWAP | opcode::MASKED_FETCH_ADD => reliable,
@@ -176,11 +178,6 @@ impl Qp {
 
     fn check(&self, hca: &Hca, work: &mut Work) -> Checked<()> {
         let (index, opcode) = (work.index, work.opcode());
-        require!(
-            opcode != opcode::BIND_WINDOW,
-            NOT_MODELLED in control::OPCODE,
-            "opcode {opcode:#x}"
-        );
         let offered = offers(self.service, opcode);
         require!(offered.is_some(), WQE_FORMAT in control::OPCODE, "WQE {index:#x} has opcode {opcode:#x}");
         if offered == Some(false) {
@@ -200,8 +197,10 @@ impl Qp {
             WQE_FORMAT in control::SIZE_16,
             "WQE {index:#x} ends within its headers"
         );
-        if opcode == opcode::FAST_REGISTER {
-            hca.log.warn(only_named_bits(&wqe::fast_register::LAYOUT, &work.wqe[control::SIZE..work.data]));
+        if let (opcode::FAST_REGISTER | opcode::BIND_WINDOW, [_, segment]) =
+            (opcode, wqe::headers(self.service, opcode))
+        {
+            hca.log.warn(only_named_bits(segment, &work.wqe[control::SIZE..work.data]));
         }
         if opcode == opcode::LSO {
             work.find_headers()?;
@@ -252,6 +251,7 @@ impl Qp {
                 Err(Failure::Code(syndrome::LOCAL_OPERATION))
             }
             opcode::FAST_REGISTER => hca.fast_register(pd, work.segment(1)),
+            opcode::BIND_WINDOW => hca.bind_window(self.domain(), work.segment(1)),
             opcode::LOCAL_INVALIDATE => {
                 hca.invalidate(pd, invalidate::KEY.get32(work.segment(1)), mpt::INVALIDATE)
             }

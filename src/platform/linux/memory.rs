@@ -64,6 +64,19 @@ fn within(map: MmapRaw, skip: usize, len: usize) -> io::Result<HostMemory> {
     Ok(unsafe { HostMemory::new(start, len, map) })
 }
 
+/// In place of pinning, for a card in software: brings the user's pages in, and fails where pinning would.
+pub(crate) fn fault_in(memory: &HostMemory) -> Result<()> {
+    use rustix::mm::{Advice, madvise};
+    let advice = if memory.is_read_only() { Advice::LinuxPopulateRead } else { Advice::LinuxPopulateWrite };
+    // SAFETY: this advice changes no byte and no mapping.
+    let populate = |len| unsafe { madvise(memory.start().as_ptr().cast(), len, advice) };
+    // With no length, it fails only on a kernel before 5.14, which lacks the advice.
+    match memory.is_users && populate(memory.len()).is_err() && populate(0).is_ok() {
+        true => Err(Error::io("mapping memory for DMA")(rustix::io::Errno::FAULT)),
+        false => Ok(()),
+    }
+}
+
 /// The kernel makes the copy, so it is no race within the program.
 pub(crate) fn peek(memory: &HostMemory, offset: usize, into: &mut [u8]) -> Result<()> {
     let address = memory.start().addr().get().saturating_add(offset) as u64;

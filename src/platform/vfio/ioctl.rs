@@ -67,7 +67,7 @@ pub(super) fn reset(device: &File) -> nix::Result<()> {
 pub(super) fn map_dma(container: BorrowedFd<'_>, iova: u64, memory: &HostMemory) -> nix::Result<()> {
     let request = vfio_iommu_type1_dma_map {
         argsz: size_of::<vfio_iommu_type1_dma_map>() as u32,
-        flags: VFIO_DMA_MAP_FLAG_READ | VFIO_DMA_MAP_FLAG_WRITE,
+        flags: VFIO_DMA_MAP_FLAG_READ | if memory.is_read_only() { 0 } else { VFIO_DMA_MAP_FLAG_WRITE },
         vaddr: memory.start().as_ptr().expose_provenance() as u64,
         iova,
         size: memory.len() as u64,
