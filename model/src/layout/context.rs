@@ -111,8 +111,8 @@ layout! {
         REMOTE_LID = 0x04[15:0] Address;
         ACK_TIMEOUT = 0x08[31:27];
         LINK_TYPE = 0x08[26:24];
-        GID_INDEX = 0x08[22:16];
-        STATIC_RATE = 0x08[11:8];
+        GID_INDEX = 0x08[23:16];
+        STATIC_RATE = 0x08[15:8];
         HOP_LIMIT = 0x08[7:0];
         TRAFFIC_CLASS = 0x0c[27:20];
         FLOW_LABEL = 0x0c[19:0];

@@ -287,6 +287,9 @@ impl Qp {
             return Err(Failure::Code(status::BAD_RESOURCE_STATE));
         }
         let context = transition.apply(&hca.log, &self.context, mask, mailbox)?;
+        // Linux reads both back as whole bytes.
+        hca.log.warn(ranged(&context, path::GID_INDEX.at(PRIMARY_PATH), 0..=0x7f));
+        hca.log.warn(ranged(&context, path::STATIC_RATE.at(PRIMARY_PATH), 0..=0xf));
         ranged(&context, path::PORT.at(PRIMARY_PATH), 0..=hca.node.port_count as u32 - 1)?;
         if transition.to != State::Init && !self.is_raw {
             ranged(&context, qpc::MTU, 1..=MAX_MTU)?;
