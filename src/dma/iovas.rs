@@ -53,7 +53,7 @@ impl Iovas for IovaSpace {
 }
 
 fn skew_of(address: u64, len: u64) -> u64 {
-    if len < HUGE_PAGE as u64 { 0 } else { address % HUGE_PAGE as u64 & !(PAGE as u64 - 1) }
+    if len < HUGE_PAGE as u64 { 0 } else { (address % HUGE_PAGE as u64) & !(PAGE as u64 - 1) }
 }
 
 /// The lowest address above 4 GiB, if the IOMMU has any. Hosts have their memory there, and their bridges' 64-bit

@@ -21,7 +21,7 @@ mod uar;
 
 pub(crate) use hca::Hca;
 pub(crate) use roce::{EthernetPort, RoceTables};
-pub use seam::Quotas;
 pub(crate) use seam::{CardInfo, Counts, Grant, Handle, Kind, Memory, Owner, Spec};
+pub use seam::{Membership, Quotas};
 pub(crate) use session::Session;
 pub(crate) use uar::{Bar2, UarAllocator};

@@ -38,10 +38,30 @@ pub(super) const ETHERNET: u8 = 1;
 /// A group's GID and protocol.
 type Name = (Gid, u8);
 
+#[derive(Clone, Copy)]
+pub(super) struct Member {
+    pub(super) qpn: Qpn,
+    pub(super) blocks_loopback: bool,
+}
+
+impl Member {
+    const BLOCK_LOOPBACK: u32 = 1 << 30;
+
+    fn word(self) -> u32 {
+        self.qpn.get() | if self.blocks_loopback { Self::BLOCK_LOOPBACK } else { 0 }
+    }
+}
+
+impl From<Qpn> for Member {
+    fn from(qpn: Qpn) -> Self {
+        Self { qpn, blocks_loopback: false }
+    }
+}
+
 #[derive(Clone)]
 struct Group {
     name: Name,
-    members: Vec<Qpn>,
+    members: Vec<Member>,
     /// Where it is, unless it heads its chain.
     place: Option<Arc<Number>>,
 }
@@ -65,8 +85,8 @@ impl Multicast {
         }
     }
 
-    pub(crate) fn attach(&self, hcr: &impl Commands, gid: Gid, qpn: Qpn) -> Result<()> {
-        self.add(hcr, (gid, INFINIBAND), qpn)
+    pub(super) fn attach(&self, hcr: &impl Commands, gid: Gid, member: Member) -> Result<()> {
+        self.add(hcr, (gid, INFINIBAND), member)
     }
 
     pub(crate) fn detach(&self, hcr: &impl Commands, gid: Gid, qpn: Qpn) -> Result<()> {
@@ -77,24 +97,24 @@ impl Multicast {
     pub(crate) fn steer(&self, hcr: &impl Commands, port: u8, mac: Mac, qpn: Qpn) -> Result<()> {
         const UNICAST: u8 = 1 << 1;
         [(UNICAST, mac.0), (0, [0xff; 6])].into_iter().try_for_each(|(kind, [a, b, c, d, e, f])| {
-            self.add(hcr, (Gid([0, 0, 0, 0, 0, port, 0, kind, 0, 0, a, b, c, d, e, f]), ETHERNET), qpn)
+            self.add(hcr, (Gid([0, 0, 0, 0, 0, port, 0, kind, 0, 0, a, b, c, d, e, f]), ETHERNET), qpn.into())
         })
     }
 
-    pub(crate) fn add(&self, hcr: &impl Commands, name: Name, qpn: Qpn) -> Result<()> {
+    pub(super) fn add(&self, hcr: &impl Commands, name: Name, member: Member) -> Result<()> {
         self.edit(hcr, name, |chain| {
             match chain.iter().position(|group| group.name == name) {
-                Some(at) if chain[at].members.contains(&qpn) => {}
+                Some(at) if chain[at].members.iter().any(|other| other.qpn == member.qpn) => {}
                 Some(at) if chain[at].members.len() == MEMBERS => {
                     return Err(Error::Exhausted {
                         what: "places in the multicast group",
                         fix: "a card has 248",
                     });
                 }
-                Some(at) => chain[at].members.push(qpn),
+                Some(at) => chain[at].members.push(member),
                 None => {
                     let place = if chain.is_empty() { None } else { Some(Arc::new(self.places.allocate()?)) };
-                    chain.push(Group { name, members: vec![qpn], place });
+                    chain.push(Group { name, members: vec![member], place });
                 }
             }
             Ok(())
@@ -106,7 +126,7 @@ impl Multicast {
             chain
                 .iter_mut()
                 .filter(|group| group.name == name)
-                .for_each(|group| group.members.retain(|&other| other != qpn));
+                .for_each(|group| group.members.retain(|other| other.qpn != qpn));
             chain.retain(|group| !group.members.is_empty());
             // If the head has gone, its successor moves into the bucket.
             chain.iter_mut().take(1).for_each(|head| head.place = None);
@@ -145,7 +165,7 @@ impl Multicast {
         for Group { name: (gid, protocol), members, place } in chain.iter().rev() {
             let entry = GroupEntry { gid: gid.0, ..GroupEntry::new_zeroed() };
             let mut entry = entry.with_next(next).with_protocol(*protocol).with_count(members.len() as u32);
-            entry.members.iter_mut().zip(members).for_each(|(slot, qpn)| slot.set(qpn.get()));
+            entry.members.iter_mut().zip(members).for_each(|(slot, member)| slot.set(member.word()));
             next = place.as_ref().map_or(bucket, |place| place.get());
             hcr.send(Command::new(WRITE_MCG, next), &entry)?;
         }
@@ -165,7 +185,7 @@ mod tests {
         let hca = device.hca().unwrap();
         let (firmware, table, qpn) = (&hca.firmware, &hca.multicast, Qpn::from_word(0x208));
         let groups = || (0..100).map(|n| Gid([0xff, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, n, n]));
-        groups().for_each(|gid| table.attach(firmware, gid, qpn).unwrap());
+        groups().for_each(|gid| table.attach(firmware, gid, qpn.into()).unwrap());
         assert_eq!(lock(&table.chains).values().flatten().count(), 100);
         groups().for_each(|gid| table.detach(firmware, gid, qpn).unwrap());
         assert_eq!((lock(&table.chains).len(), table.places.in_use()), (0, 0));

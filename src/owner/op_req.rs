@@ -61,7 +61,7 @@ fn carry_out(request: &Request, hcr: &Hcr, multicast: &Multicast, steers_frames:
         return Ok(());
     }
     members.iter().map(|member| Qpn::from_word(member.get())).try_for_each(|qpn| match entry.leaves() {
-        false => multicast.add(hcr, group, qpn),
+        false => multicast.add(hcr, group, qpn.into()),
         true => multicast.remove(hcr, group, qpn),
     })
 }

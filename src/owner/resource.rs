@@ -11,8 +11,9 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
+use super::multicast::Member;
 use super::uar::Register;
-use super::{Grant, Handle, Hca, Kind, Memory, Spec};
+use super::{Grant, Handle, Hca, Kind, Membership, Memory, Spec};
 use crate::addresses::Gid;
 use crate::cmd::opcode::*;
 use crate::cmd::{Command, Commands};
@@ -227,9 +228,9 @@ impl Resource {
         Qpn::from_word(self.value)
     }
 
-    pub(super) fn set_membership(&self, group: Gid, is_member: bool) -> Result<()> {
+    pub(super) fn set_membership(&self, group: Gid, membership: Membership) -> Result<()> {
         let (hca, qpn, mut state) = (&self.hca, self.qpn(), lock(&self.state));
-        match (is_member, state.groups.contains(&group)) {
+        match (membership != Membership::Detached, state.groups.contains(&group)) {
             (true, _) if !group.is_multicast() => {
                 Err(Error::Invalid(format!("{group} is not a multicast GID")))
             }
@@ -238,7 +239,9 @@ impl Resource {
             }
             (true, true) => Ok(()),
             (true, false) => {
-                hca.multicast.attach(&hca.firmware, group, qpn).map(|()| _ = state.groups.insert(group))
+                let member =
+                    Member { qpn, blocks_loopback: membership == Membership::AttachedWithoutLoopback };
+                hca.multicast.attach(&hca.firmware, group, member).map(|()| _ = state.groups.insert(group))
             }
             (false, true) => {
                 hca.multicast.detach(&hca.firmware, group, qpn).map(|()| _ = state.groups.remove(&group))

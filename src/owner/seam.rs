@@ -16,6 +16,18 @@ use crate::fw::{Capabilities, ClockReading};
 use crate::icm::MttPlace;
 use crate::platform::EventCounter;
 
+/// A QP's part in a multicast group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Membership {
+    /// It gets nothing.
+    Detached,
+    /// It gets all that is sent to the group.
+    Attached,
+    /// It gets all but what it sent itself.
+    #[doc(alias = "IBV_QP_CREATE_BLOCK_SELF_MCAST_LB")]
+    AttachedWithoutLoopback,
+}
+
 /// How many of each thing the card has been set up for, in all its processes together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -181,7 +193,7 @@ pub(crate) trait Owner: Send + Sync {
     fn take_back(&self, handle: Handle) -> Result<()>;
 
     /// Attaches a QP to a multicast group, or detaches it.
-    fn set_membership(&self, qp: Handle, group: Gid, is_member: bool) -> Result<()>;
+    fn set_membership(&self, qp: Handle, group: Gid, membership: Membership) -> Result<()>;
 
     /// Holds the XRC domain of this file's inode. If there is none, `new` becomes it; without `new` that gives `None`.
     fn open_xrcd(&self, file: BorrowedFd<'_>, new: Option<Handle>) -> Result<Option<Grant>>;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::hca::COUNTED;
 use super::resource::{Name, Resource};
-use super::{Counts, Grant, Handle, Hca, Kind, Memory, Owner, RoceTables, Spec, check};
+use super::{Counts, Grant, Handle, Hca, Kind, Membership, Memory, Owner, RoceTables, Spec, check};
 use crate::addresses::{Gid, RoceAddress};
 use crate::cmd::{Command, Commands};
 use crate::dma::PAGE;
@@ -199,8 +199,8 @@ impl Owner for Session {
         self.find_kind(handle, Kind::Qp).or_else(|_| self.find_kind(handle, Kind::Mpt))?.reset()
     }
 
-    fn set_membership(&self, qp: Handle, group: Gid, is_member: bool) -> Result<()> {
-        self.find_kind(qp, Kind::Qp)?.set_membership(group, is_member)
+    fn set_membership(&self, qp: Handle, group: Gid, membership: Membership) -> Result<()> {
+        self.find_kind(qp, Kind::Qp)?.set_membership(group, membership)
     }
 
     fn open_xrcd(&self, file: BorrowedFd<'_>, new: Option<Handle>) -> Result<Option<Grant>> {

@@ -12,6 +12,7 @@ use crate::cmd::{Command, Commands};
 use crate::context::Object;
 use crate::error::{Error, Result, check_range};
 use crate::ids::Qpn;
+use crate::owner::Membership;
 use crate::port::{UNICAST_LIDS, check_port};
 use crate::wq::Attachment;
 
@@ -43,8 +44,8 @@ impl Control {
         }
     }
 
-    pub(crate) fn set_membership(&self, group: Gid, is_member: bool) -> Result<()> {
-        self.object.context.owner.set_membership(self.object.handle(), group, is_member)
+    pub(crate) fn set_membership(&self, group: Gid, membership: Membership) -> Result<()> {
+        self.object.context.owner.set_membership(self.object.handle(), group, membership)
     }
 
     pub(super) fn role(&self) -> Role {

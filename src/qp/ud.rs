@@ -7,6 +7,7 @@ use super::{
 use crate::addresses::Gid;
 use crate::error::{PostError, Result};
 use crate::mr::{Destination, ProtectionDomain};
+use crate::owner::Membership;
 use crate::wq::CqHandle;
 
 /// An unreliable datagram (UD) QP. It sends single packets to any other, and needs no peer to connect.
@@ -73,7 +74,7 @@ impl UdQp {
     /// [`Exhausted`](crate::Error::Exhausted), or a failed command.
     #[doc(alias = "ibv_attach_mcast")]
     pub fn attach(&mut self, group: Gid) -> Result<()> {
-        self.0.control.set_membership(group, true)
+        self.0.control.set_membership(group, Membership::Attached)
     }
 
     /// Undoes [`UdQp::attach`].
@@ -81,7 +82,7 @@ impl UdQp {
     /// # Errors
     /// [`Invalid`](crate::Error::Invalid) if the QP is not attached to `group`, or a failed command.
     pub fn detach(&mut self, group: Gid) -> Result<()> {
-        self.0.control.set_membership(group, false)
+        self.0.control.set_membership(group, Membership::Detached)
     }
 }
 

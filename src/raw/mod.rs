@@ -14,6 +14,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 pub use qp::{Granted, Qp, QpControl, QpInit, QpType, ReceiveSource, Recipient, RecvQueue, SendQueue};
 
 pub use crate::mr::{Access, Bind, Mr, MrAttributes, Mw};
+pub use crate::owner::Membership;
 pub use crate::qp::AttributeMask;
 use crate::srq::Scope;
 use crate::{

@@ -1,7 +1,7 @@
 //! A QP of any kind, in three parts.
 #![allow(unsafe_code)]
 
-use super::AttributeMask;
+use super::{AttributeMask, Membership};
 use crate::qp::{self, Control, Origin, Queues, Role, Service, Transport, follow_state};
 use crate::xrc::{self, INITIATOR, require_xrc};
 use crate::{
@@ -156,12 +156,12 @@ impl QpControl {
         self.0.query()
     }
 
-    /// Like [`UdQp::attach`](crate::UdQp::attach), or with `false` [`detach`](crate::UdQp::detach).
+    /// Like [`UdQp::attach`](crate::UdQp::attach), or [`detach`](crate::UdQp::detach).
     ///
     /// # Errors
     /// As there.
-    pub fn set_membership(&mut self, group: Gid, is_member: bool) -> Result<()> {
-        self.0.set_membership(group, is_member)
+    pub fn set_membership(&mut self, group: Gid, membership: Membership) -> Result<()> {
+        self.0.set_membership(group, membership)
     }
 }
 

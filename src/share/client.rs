@@ -22,7 +22,7 @@ use crate::event::{EventStream, Listeners, PortChanges};
 use crate::fw::{ClockReading, Identity};
 use crate::icm::MttPlace;
 use crate::mad::Mad;
-use crate::owner::{Bar2, Counts, Grant, Handle, Memory, Owner, RoceTables, Spec};
+use crate::owner::{Bar2, Counts, Grant, Handle, Membership, Memory, Owner, RoceTables, Spec};
 use crate::platform::linux::{self, EventFd};
 use crate::platform::vfio::Lent;
 use crate::platform::{Bar, EventCounter, HostMemory, InterruptHandler, Platform, RemoteBar};
@@ -146,8 +146,8 @@ impl Owner for Remote {
         self.connection.call(&Request::TakeBack(handle))
     }
 
-    fn set_membership(&self, qp: Handle, group: Gid, is_member: bool) -> Result<()> {
-        self.connection.call(&Request::SetMembership { qp, group, is_member })
+    fn set_membership(&self, qp: Handle, group: Gid, membership: Membership) -> Result<()> {
+        self.connection.call(&Request::SetMembership { qp, group, membership })
     }
 
     fn open_xrcd(&self, file: BorrowedFd<'_>, new: Option<Handle>) -> Result<Option<Grant>> {

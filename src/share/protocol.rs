@@ -9,7 +9,7 @@ use crate::addresses::{Gid, RoceAddress};
 use crate::cmd::Command;
 use crate::fw::Identity;
 use crate::mad::Mad;
-use crate::owner::{CardInfo, Handle, Memory, Spec};
+use crate::owner::{CardInfo, Handle, Membership, Memory, Spec};
 use crate::platform::vfio::Extent;
 
 pub(super) const MAGIC: [u8; 8] = *b"mlx4vfio";
@@ -73,7 +73,7 @@ pub(super) enum Request {
     SetMembership {
         qp: Handle,
         group: Gid,
-        is_member: bool,
+        membership: Membership,
     },
     /// It comes with the file.
     OpenXrcd {

@@ -130,8 +130,8 @@ impl<'a> Client<'a> {
             Request::WatchCq(cq) => self.reply_with_counter(|counter| session.watch_cq_with(cq, counter)),
             Request::QpState(qp) => self.reply(session.qp_state(qp)),
             Request::TakeBack(handle) => self.reply(session.take_back(handle)),
-            Request::SetMembership { qp, group, is_member } => {
-                self.reply(session.set_membership(qp, group, is_member))
+            Request::SetMembership { qp, group, membership } => {
+                self.reply(session.set_membership(qp, group, membership))
             }
             Request::OpenXrcd { new } => {
                 self.reply(file.and_then(|file| session.open_xrcd(file.as_fd(), new)))
