@@ -57,6 +57,9 @@ pub struct CardArgs {
     /// Whether the job needs QP1.
     #[arg(skip)]
     management: bool,
+    /// Whether the job handles SIGINT and SIGTERM itself.
+    #[arg(skip)]
+    takes_signals: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -101,6 +104,15 @@ impl CardArgs {
 
     pub fn with_management(&self, management: bool) -> Self {
         Self { management, ..self.clone() }
+    }
+
+    /// For an owner, which has chosen its card. Once it listens, it would otherwise find itself there.
+    pub fn as_owner_of(&self, locator: &Locator) -> Self {
+        Self { device: Some(locator.clone()), management: true, ..self.clone() }
+    }
+
+    pub fn taking_signals(self) -> Self {
+        Self { takes_signals: true, ..self }
     }
 
     fn options(&self) -> Result<OpenOptions> {
@@ -149,7 +161,9 @@ impl CardArgs {
 
     /// Does all that comes before the first opening.
     pub fn prepare(&self) -> Result<Subject> {
-        catch_interrupts()?;
+        if !self.takes_signals {
+            catch_interrupts()?;
+        }
         dump::listen(self.dump.clone())?;
         let locator = self.locator()?;
         if let (Some(_), Some(flag)) = (locator.shared_socket(), self.flag_of_the_owners()) {

@@ -59,6 +59,17 @@ struct ProfileArgs {
 }
 
 impl OwnerArgs {
+    pub fn port(&self) -> u8 {
+        self.ports.ib_port
+    }
+
+    /// Whether any was given that only an owner can honour.
+    pub fn are_given(&self) -> bool {
+        self.ports.lid.is_some()
+            || self.ports.roce != RoceArgs::default()
+            || self.profile != ProfileArgs::default()
+    }
+
     pub fn profile(&self) -> Profile {
         let (given, linux) = (&self.profile, Profile::linux());
         linux
@@ -104,12 +115,16 @@ impl OwnerArgs {
     }
 }
 
-/// Does what must come before an owner opens its card.
-pub fn prepare(locator: &Locator) -> Result<()> {
+/// Refuses a card that this process cannot be the owner of.
+pub fn check(locator: &Locator) -> Result<()> {
     ensure!(locator.shared_socket().is_none(), "the card already has an owner; attach to it as {locator}");
     let is_virtual = locator.model().is_some_and(|card| card.has_virtual_clock());
     ensure!(!is_virtual, "a shared card follows real time; leave out `clock=virtual`");
-    // Each client takes descriptors, and so does each CQ that it sleeps on.
+    Ok(())
+}
+
+/// Each client takes descriptors, and so does each CQ that it sleeps on.
+pub fn raise_descriptor_limit() -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }

@@ -30,9 +30,10 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let user = args.user.as_deref().map(find_user).transpose()?;
     let locator = args.card.locator()?;
-    owner::prepare(&locator)?;
+    owner::check(&locator)?;
+    owner::raise_descriptor_limit()?;
     let listener = Listener::bind(args.socket.clone().unwrap_or_else(|| locator.default_socket()))?;
-    args.card.with_management(true).run(
+    args.card.as_owner_of(&locator).run(
         |_| args.owner.profile(),
         |device, origin| {
             let mut ports = args.owner.ports(device, origin.model)?;
