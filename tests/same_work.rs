@@ -1,4 +1,4 @@
-//! Uses each verb once. `guest/same_work.c` takes the same steps through rdma-core, and the guest's
+//! Uses each verb once. `verbs/same_work.c` takes the same steps through rdma-core, and the guest's
 //! `same-as-linux` scenario compares what the card saw of the two. Keep them in step.
 #![cfg(feature = "model")]
 

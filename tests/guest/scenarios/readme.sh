@@ -4,7 +4,7 @@ sudo() { "$@"; }
 
 in_guest() {
     load_linux
-    awk '/^```/ { fences++; next } fences == 3' /share/README.md | sed "s/03:00.0/${CARD1#0000:}/" >steps
+    awk '/^```/ { fences++; next } fences == 5' /share/README.md | sed "s/03:00.0/${CARD1#0000:}/" >steps
     has steps doctor bind selftest xrc unbind
     USER=user
     while read -r step; do

@@ -1,8 +1,6 @@
-# The same work on one card under Linux, under our driver, and under our driver with --like-linux.
-# Every bit that the card was given must agree, apart from ../known-differences.
-needs_tests=yes
+# The same stock binaries on one card, under Linux and under `mlx4ctl run`. Every bit that the card was given must agree,
+# apart from ../known-differences.
 needs_traces=yes
-time_limit=400
 
 # Ends one driver's part of the card's trace.
 cut_trace() { wc -l </out/1.jsonl >>/out/cuts; }
@@ -15,34 +13,36 @@ against_stock() {
     wait $!
 }
 
-in_guest() {
-    # shellcheck source=/dev/null
-    . /share/scenarios/linux-nvme.sh
-    linux_fabric
-    against_stock ibv_xsrq_pingpong -d mlx4_1
-    # rdma-core leaves an address handle's Ethernet fields as malloc gave them, so have it give zeroes.
-    GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.perturb=255 timeout 60 /share/tests/linux_same_work mlx4_1
-    nvme_round_trip ib2
+# rdma-core leaves an address handle's Ethernet fields as malloc gave them, so have it give zeroes.
+with_zeroes() { GLIBC_TUNABLES=glibc.malloc.tcache_count=0:glibc.malloc.perturb=255 timeout 60 "$@"; }
+
+unbind_linux() {
     echo $CARD1 >/sys/bus/pci/drivers/mlx4_core/unbind
     cut_trace
-
     use_vfio $CARD1
-    export MLX4_TEST_DEVICE=$CARD1
-    against_stock mlx4ctl pingpong -d $CARD1
-    /share/tests/same_work
-    cut_trace
-    against_stock mlx4ctl pingpong -d $CARD1 --like-linux
-    MLX4_TEST_LIKE_LINUX=1 /share/tests/same_work
+}
+
+# split_trace NAME...: one trace for each cut.
+split_trace() {
+    local first=2 last name
+    for name; do
+        read -r last
+        sed -n "1p;$first,${last}p" 1.jsonl >"$name.jsonl"
+        first=$((last + 1))
+    done <cuts
+}
+
+in_guest() {
+    linux_fabric
+    against_stock ibv_xsrq_pingpong -d mlx4_1
+    with_zeroes verbs_same_work mlx4_1 more
+    unbind_linux
+    against_stock mlx4ctl run --blueflame -- ibv_xsrq_pingpong -d mlx4_0
+    mlx4ctl run --blueflame -- verbs_same_work mlx4_0 more
     cut_trace
 }
 
 on_host() {
-    local first=2 last driver
-    for driver in linux default like-linux; do
-        read -r last
-        sed -n "1p;$first,${last}p" 1.jsonl >$driver.jsonl
-        first=$((last + 1))
-    done <cuts
-    mlx4ctl trace diff linux.jsonl default.jsonl like-linux.jsonl --known "$here/known-differences" |
-        sed 's/^linux.jsonl/note: &/'
+    split_trace linux run
+    mlx4ctl trace diff linux.jsonl run.jsonl --known "$here/known-differences" | sed 's/^linux.jsonl/note: &/'
 }

@@ -11,6 +11,7 @@ mod model;
 mod path;
 mod pingpong;
 mod report;
+mod run;
 mod scale;
 mod selftest;
 mod share;
@@ -36,6 +37,12 @@ pub enum Command {
         after_help = "Example: mlx4ctl pingpong on one host, and mlx4ctl pingpong THAT_HOST on the other"
     )]
     Pingpong(pingpong::Args),
+    /// Run a program for libibverbs on the card, unchanged, and exit as it does
+    #[command(
+        after_help = "It attaches to the card's owner, or is the owner until the command ends. A command that a signal ends \
+        gives 128 plus its number.\n\nExample: mlx4ctl run -- ib_send_bw -c XRC"
+    )]
+    Run(run::Args),
     /// Own a card for other processes, until SIGINT or SIGTERM
     #[command(
         after_help = "A client opens the device shared:PATH.\n\nExample: sudo mlx4ctl share -d 03:00.0 --user $USER"
@@ -125,6 +132,7 @@ impl Command {
             Command::Xrc(args) => xrc::run(&args),
             Command::Pingpong(args) => pingpong::run(&args),
             Command::XrcReceiver => xrc::receiver::serve(),
+            Command::Run(args) => run::run(&args),
             Command::Share(args) => share::run(&args),
             Command::Status(args) => status::run(&args),
             Command::Info(args) => info::run(&args),

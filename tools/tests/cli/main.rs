@@ -15,6 +15,7 @@ mod pingpong;
 mod porting;
 mod promises;
 mod results;
+mod run;
 mod served;
 mod share;
 mod text;

@@ -1,42 +1,22 @@
 /*
- * Usage: same_work DEVICE
- * Uses each verb once through rdma-core, on the device's first port. ../same_work.rs takes the same
- * steps through our driver, so that the two can be compared. Keep them in step.
+ * Usage: same_work DEVICE [more]
+ * Uses each verb once, so that two drivers can be compared by what they tell the card. ../same_work.rs takes the same
+ * steps through the Rust API: keep them in step. With `more`, it goes on to what only this file does.
  */
-#include <arpa/inet.h>
-#include <fcntl.h>
-#include <infiniband/verbs.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
+#include "common.h"
 
-#define CHECK(holds) ((holds) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #holds), exit(1)))
-#define REMOTE (IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)
-
-enum { DEPTH = 16, PSN = 0x123, QKEY = 0x1111, RECEIVED = 1024, FAR = 2048, GROUP_LID = 0xc001 };
+enum { DEPTH = 16, RECEIVED = 1024, FAR = 2048, GROUP_LID = 0xc001 };
 
 static const union ibv_gid group = { .raw = { 0xff, 0x12, [15] = 1 } };
 static _Alignas(4096) char memory[4096];
-static struct ibv_context *context;
 static struct ibv_pd *pd;
 static struct ibv_cq *cq;
 static struct ibv_mr *mr;
 static struct ibv_xrcd *xrcd;
-static struct ibv_port_attr port;
 
 static struct ibv_sge entry(int offset, int len)
 {
 	return (struct ibv_sge){ (uintptr_t)memory + offset, len, mr->lkey };
-}
-
-static struct ibv_ah_attr path_to(uint16_t lid, const union ibv_gid *gid)
-{
-	struct ibv_ah_attr path = { .dlid = lid, .sl = 1, .port_num = 1, .is_global = gid != NULL };
-
-	if (gid)
-		path.grh = (struct ibv_global_route){ .dgid = *gid, .hop_limit = 2 };
-	return path;
 }
 
 static struct ibv_qp *create(enum ibv_qp_type type, struct ibv_srq *srq)
@@ -56,40 +36,10 @@ static struct ibv_qp *create(enum ibv_qp_type type, struct ibv_srq *srq)
 	return qp;
 }
 
-static void change(struct ibv_qp *qp, struct ibv_qp_attr *attr, enum ibv_qp_state state, int mask)
-{
-	attr->qp_state = state;
-	CHECK(!ibv_modify_qp(qp, attr, IBV_QP_STATE | mask));
-}
-
-static void bring_up(struct ibv_qp *qp, struct ibv_qp *peer, const union ibv_gid *gid)
-{
-	enum ibv_qp_type type = qp->qp_type;
-	int ud = type == IBV_QPT_UD, uc = type == IBV_QPT_UC;
-	int serves = type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV, asks = type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND;
-	struct ibv_qp_attr attr = {
-		.port_num = 1, .qkey = QKEY, .qp_access_flags = uc ? IBV_ACCESS_REMOTE_WRITE : serves ? REMOTE : 0,
-		.ah_attr = path_to(port.lid, gid), .path_mtu = IBV_MTU_1024, .dest_qp_num = peer->qp_num,
-		.rq_psn = PSN, .sq_psn = PSN, .max_dest_rd_atomic = 4, .max_rd_atomic = 4,
-		.min_rnr_timer = 12, .timeout = 14, .retry_cnt = 7, .rnr_retry = 7,
-	};
-
-	change(qp, &attr, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | (ud ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS));
-	change(qp, &attr, IBV_QPS_RTR, (ud ? 0 : IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN) |
-	       (serves ? IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER : 0));
-	change(qp, &attr, IBV_QPS_RTS, IBV_QP_SQ_PSN | (serves || asks ? IBV_QP_TIMEOUT : 0) |
-	       (asks ? IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0));
-}
-
 static void await(int completions)
 {
-	for (time_t end = time(NULL) + 20; completions > 0; CHECK(time(NULL) < end)) {
-		struct ibv_wc wc;
-		int found = ibv_poll_cq(cq, 1, &wc);
-
-		CHECK(found == 0 || (found == 1 && wc.status == IBV_WC_SUCCESS));
-		completions -= found;
-	}
+	while (completions--)
+		CHECK(next(cq).status == IBV_WC_SUCCESS);
 }
 
 static void post_receives(struct ibv_qp *qp, struct ibv_srq *srq, int count)
@@ -139,17 +89,6 @@ static void reads_and_atomics(struct ibv_qp *qp, uint32_t srqn)
 	post(qp, wr, IBV_WR_ATOMIC_FETCH_AND_ADD, 8, 0);
 	await(3);
 	CHECK(*old == 2 && *word == 5);
-}
-
-static void await_event(enum ibv_event_type type)
-{
-	for (int found = 0; !found;) {
-		struct ibv_async_event event;
-
-		CHECK(!ibv_get_async_event(context, &event));
-		found = event.event_type == type;
-		ibv_ack_async_event(&event);
-	}
 }
 
 static void connected(enum ibv_qp_type type, const union ibv_gid *gid)
@@ -229,16 +168,42 @@ static void invalidation(void)
 	await(1);
 }
 
+static void windows(void)
+{
+	struct ibv_mr *whole = ibv_reg_mr(pd, memory, sizeof(memory), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+	struct ibv_mw *one = ibv_alloc_mw(pd, IBV_MW_TYPE_1), *two = ibv_alloc_mw(pd, IBV_MW_TYPE_2);
+	struct ibv_qp *qp = create(IBV_QPT_RC, NULL);
+	struct ibv_mw_bind bind = { 0, IBV_SEND_SIGNALED, { whole, (uintptr_t)memory + FAR, 64, REMOTE } };
+
+	CHECK(whole && one && two);
+	struct ibv_send_wr wr = { .bind_mw = { two, ibv_inc_rkey(two->rkey), bind.bind_info } };
+
+	bring_up(qp, qp, NULL);
+	CHECK(!ibv_bind_mw(qp, one, &bind));
+	wr.bind_mw.bind_info.mw_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_ZERO_BASED;
+	post(qp, wr, IBV_WR_BIND_MW, 0, 0);
+	post(qp, (struct ibv_send_wr){ .wr.rdma = { (uintptr_t)memory + FAR, one->rkey } }, IBV_WR_RDMA_WRITE, 64, 0);
+	post(qp, (struct ibv_send_wr){ .wr.rdma = { 0, wr.bind_mw.rkey } }, IBV_WR_RDMA_WRITE, 64, 0);
+	await(4);
+	CHECK(!ibv_destroy_qp(qp) && !ibv_dealloc_mw(one) && !ibv_dealloc_mw(two) && !ibv_dereg_mr(whole));
+}
+
+static void timestamps(void)
+{
+	struct ibv_cq_init_attr_ex init = { .cqe = 127, .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP };
+	struct ibv_cq_ex *stamped = ibv_create_cq_ex(context, &init);
+
+	CHECK(stamped && !ibv_destroy_cq(ibv_cq_ex_to_cq(stamped)));
+}
+
 int main(int argc, char **argv)
 {
 	struct ibv_xrcd_init_attr domain = { IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1, O_CREAT };
 	struct ibv_modify_cq_attr moderation = { IBV_CQ_ATTR_MODERATE, { .cq_count = 4, .cq_period = 100 } };
 	union ibv_gid gid;
 
-	for (struct ibv_device **device = ibv_get_device_list(NULL); argc == 2 && device && *device; device++)
-		if (!strcmp(ibv_get_device_name(*device), argv[1]))
-			context = ibv_open_device(*device);
-	CHECK(context && !ibv_query_port(context, 1, &port) && !ibv_query_gid(context, 1, 0, &gid));
+	context = open_device(argv[1]);
+	CHECK(!ibv_query_gid(context, 1, 0, &gid));
 	CHECK((pd = ibv_alloc_pd(context)) && (xrcd = ibv_open_xrcd(context, &domain)));
 	CHECK((mr = ibv_reg_mr(pd, memory, sizeof(memory), IBV_ACCESS_LOCAL_WRITE | REMOTE)));
 	CHECK((cq = ibv_create_cq(context, 127, NULL, NULL, 0)) && !ibv_modify_cq(cq, &moderation));
@@ -249,6 +214,13 @@ int main(int argc, char **argv)
 	shared(0);
 	shared(1);
 	datagrams();
+	if (argc > 2) {
+		windows();
+		timestamps();
+		static_rate = IBV_RATE_2_5_GBPS;
+		connected(IBV_QPT_UC, NULL);
+		datagrams();
+	}
 	invalidation();
 	return 0;
 }
