@@ -97,7 +97,7 @@ fn soft_reset(config: Config<'_>) -> Result<()> {
     saved.push((COMMAND, config.read::<2>(COMMAND)?.into()));
 
     let bar0 = config.platform.map_bar(0)?;
-    let hint = "a firmware update may be running; otherwise try the function reset";
+    let hint = "a firmware update may be running; otherwise free it with mstflint --clear_semaphore";
     // The BAR may read all ones for longer still.
     let is_silent = Cell::new(false);
     wait(config, "the card's flash semaphore", hint, SEMAPHORE_TIMEOUT, || {

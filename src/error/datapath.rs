@@ -134,14 +134,14 @@ macro_rules! syndromes {
 }
 
 syndromes! {
-    0x01 LocalLength "local length error: the message is longer than the receive buffer, or than the port allows"
+    0x01 LocalLength "local length error: the message is longer than the receive buffer or than the port allows, or the two ends' MTUs differ"
     0x02 LocalQpOperation "local QP operation error: the card could not make sense of the request"
     0x04 LocalProtection "local protection error: a buffer's region is gone, or belongs to another protection domain"
     0x05 Flushed "flushed: the QP was in the error state, or the card has failed"
     0x06 Bind "bind error: a registration or invalidation was refused"
     0x10 BadResponse "bad response: the peer answered with an unexpected packet"
     0x11 LocalAccess "local access error: the peer's RDMA write with immediate data was refused"
-    0x12 RemoteInvalidRequest "remote invalid request: the message is too long for the peer's buffer, or names an SRQ outside its XRC domain"
+    0x12 RemoteInvalidRequest "remote invalid request: the message is too long for the peer's buffer, the two ends' MTUs differ, or it names an SRQ outside its XRC domain"
     0x13 RemoteAccess "remote access error: the peer refused the key, the range or the kind of access"
     0x14 RemoteOperation "remote operation error: the peer could not use its receive buffer"
     0x15 RetriesExceeded "transport retries exceeded: the peer did not answer; check LID, QPN, PSN, P_Key and that both ports are ACTIVE"

@@ -32,6 +32,24 @@ pub fn bytes(path: impl AsRef<Path>, key: &str) -> Option<u64> {
     Some(field(path, key)?.trim_end_matches(" kB").parse::<u64>().ok()? << 10)
 }
 
+/// The ticks that all cores together have spent in user code, and idle.
+#[derive(Clone, Copy)]
+pub struct CpuTimes([u64; 2]);
+
+impl CpuTimes {
+    pub fn now() -> Option<Self> {
+        let ticks: Vec<_> =
+            attribute("/proc/stat")?.split_whitespace().skip(1).map_while(|word| word.parse().ok()).collect();
+        Some(Self([*ticks.first()?, *ticks.get(3)?]))
+    }
+
+    /// In per cent, by perftest's sum, which leaves the kernel's time out.
+    pub fn busy_since(self, Self(before): Self) -> f64 {
+        let [user, idle] = [0, 1].map(|nth| self.0[nth].saturating_sub(before[nth]) as f64);
+        100.0 * user / (user + idle).max(1.0)
+    }
+}
+
 /// The most that the driver pins for one buffer: a power of two in a huge page, or whole huge pages.
 pub fn pinned_for(bytes: u128) -> u128 {
     const HUGE_PAGE: u128 = 2 << 20;

@@ -4,6 +4,7 @@ mod card;
 mod commands;
 mod fields;
 mod files;
+mod hung_up;
 mod machine;
 mod pattern;
 mod peer;
@@ -36,13 +37,15 @@ fn main() -> ExitCode {
     let is_bench = arguments.get(1).is_some_and(|word| word == "bench");
     let cli =
         Cli::try_parse_from(arguments).map_err(|error| if is_bench { bench::explain(error) } else { error });
-    match cli.unwrap_or_else(|error| error.exit()).command.run(Cli::command) {
+    let status = match cli.unwrap_or_else(|error| error.exit()).command.run(Cli::command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             terminal::say(format_args!("error: {error:#}"));
             if error.is::<terminal::Usage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
         }
-    }
+    };
+    files::dump::announce_failures();
+    status
 }
 
 /// The same cases on every run.

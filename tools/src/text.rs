@@ -7,27 +7,30 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-pub fn without_bom(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)
+/// A file, or standard input for `-`.
+pub fn open(path: &Path) -> Result<Box<dyn Read>> {
+    if path == Path::new("-") {
+        return Ok(Box::new(std::io::stdin()));
+    }
+    Ok(Box::new(File::open(path).with_context(|| format!("cannot read {}", path.display()))?))
 }
 
-/// A file of up to `limit` bytes, or standard input for `-`. Windows' UTF-16 is taken too.
+/// A file of up to `limit` bytes, or standard input for `-`.
 pub fn read(path: &Path, limit: u64) -> Result<String> {
+    read_from(open(path)?, path, limit)
+}
+
+/// The same for one that is open. It is UTF-8, or the UTF-16 that Windows marks as such.
+pub fn read_from(file: impl Read, path: &Path, limit: u64) -> Result<String> {
     let (mut bytes, name) = (Vec::new(), path.display());
-    let outcome = match path.to_str() {
-        Some("-") => std::io::stdin().take(limit + 1).read_to_end(&mut bytes),
-        _ => File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)),
-    };
-    outcome.with_context(|| format!("cannot read {name}"))?;
+    file.take(limit + 1).read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
     ensure!(bytes.len() as u64 <= limit, "{name} is too large: the limit is {} MiB", limit >> 20);
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    Ok(match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        all => String::from_utf8_lossy(without_bom(all)).into(),
-    })
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
+}
+
+/// What a terminal showed, without the codes that coloured it.
+pub fn uncoloured(text: &str) -> String {
+    anstream::adapter::strip_str(text).to_string()
 }
 
 /// Lines may end in LF, CRLF or CR.

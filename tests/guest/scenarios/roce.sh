@@ -41,7 +41,7 @@ in_guest() {
     ip link set tagged up
     within 20 port_is mlx4_0 ACTIVE
 
-    on 1 ^fe80 ''
+    on 1 ^fe80 '-x 0'
     crosses 1 200000 against_pingpong server
     crosses 1 200000 against_pingpong client
     crosses 1 6000000 against_perftest client write_bw -c XRC -n 100
@@ -56,7 +56,7 @@ in_guest() {
     crosses 0 6000000 against_perftest client read_bw -n 100
 
     ip neigh replace fe80::202:c9ff:fec0:de11 lladdr $OUR_MAC nud permanent dev "$interface"
-    on 1 ^fe80 ''
+    on 1 ^fe80 '-x 0'
     against_perftest client send_lat -c UD -n 100
     has ours 'ip neigh replace fe80::202:c9ff:fec0:de11'
     on 2 ^fe80 '-x 1'

@@ -3,14 +3,15 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use mlx4_vfio::{
-    AddressConfig, AddressHandle, Device, Error, Gid, GlobalRoute, LinkLayer, Mac, Mtu, Port, PortInfo,
-    PortState, ProtectionDomain, QpAttributes, Qpn,
+    AddressConfig, AddressHandle, Device, Error, Event, Gid, GlobalRoute, LinkLayer, Mac, Mtu, Port,
+    PortInfo, PortState, ProtectionDomain, QpAttributes, Qpn, Syndrome, WorkError,
 };
 use serde::Serialize;
 
 use crate::card::roce::{self, Roce, RoceArgs};
+use crate::hung_up::HungUp;
 use crate::terminal::{check_interrupt, progress};
 
 /// A card needs about 10 s from reset to link.
@@ -23,7 +24,7 @@ const ACTIVATION_WAIT: Duration = Duration::from_secs(30);
 /// Waits are cut into slices, so that Ctrl-C is noticed.
 const SLICE: Duration = Duration::from_millis(100);
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "The port")]
 pub struct LinkArgs {
     /// The port to use
@@ -33,7 +34,7 @@ pub struct LinkArgs {
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=0xbfff))]
     lid: Option<u16>,
     /// Send a GRH, from this GID of the port. On Ethernet, 0 is link-local RoCE version 1, and 1 is version 2
-    /// [default: none; on Ethernet 0, or the first that --address or --vlan adds]
+    /// [default: none; on Ethernet 0, or the first that --address or --vlan adds; for bench, its version 2]
     #[arg(short = 'x', long, value_name = "INDEX", value_parser = clap::value_parser!(u8).range(..=127))]
     gid_index: Option<u8>,
     #[command(flatten)]
@@ -41,6 +42,8 @@ pub struct LinkArgs {
     /// On Ethernet, the MAC of the peer or of its router. A link-local peer needs none
     #[arg(long, value_name = "MAC")]
     peer_mac: Option<Mac>,
+    #[arg(skip)]
+    prefers_version_2: bool,
 }
 
 /// For the jobs that need a subnet manager.
@@ -132,9 +135,15 @@ impl Link {
         self.route.map(|route| route.gid)
     }
 
+    pub fn gid_index(&self) -> Option<u8> {
+        self.route.map(|route| route.source_index)
+    }
+
     pub fn route_to(&self, gid: Gid) -> Result<GlobalRoute> {
-        let is_known =
-            self.roce.is_none() || Some(gid) == self.gid() || self.peer_mac.or(gid.mac()).is_some();
+        let is_known = self.roce.is_none()
+            || gid.is_multicast()
+            || Some(gid) == self.gid()
+            || self.peer_mac.or(gid.mac()).is_some();
         ensure!(is_known, "the peer's GID, {gid}, is not link-local, so give its MAC with --peer-mac");
         let mut route = GlobalRoute::to(gid).source_index(self.route.map_or(0, |route| route.source_index));
         route.mac = self.peer_mac;
@@ -162,22 +171,56 @@ impl Link {
         Ok(())
     }
 
-    /// Blames a failure of traffic on the port, if it has no cable or a manager has taken it from us.
+    /// What to do about a port without a link.
+    pub fn why_unlinked(&self, device: &Device) -> String {
+        let other = match device.port(self.port).and_then(|port| port.query()) {
+            Ok(PortInfo { link_layer: LinkLayer::InfiniBand, can_ethernet: true, .. }) => {
+                ", or if it is Ethernet give --port-type eth"
+            }
+            Ok(PortInfo { link_layer: LinkLayer::Ethernet, can_infiniband: true, .. }) => {
+                ", or if it is InfiniBand give --port-type ib"
+            }
+            _ => "",
+        };
+        format!("port {} has no link; check the cable{other}", self.port)
+    }
+
+    /// Names the cause of a failure of traffic, where the port knows better than the request that failed.
     pub fn explain<T>(&self, device: &Device, outcome: Result<T>) -> Result<T> {
         let Err(error) = outcome else { return outcome };
-        let is_taken =
-            || device.port(self.port).and_then(|port| port.query()).is_ok_and(|info| managed(&info));
+        let (port, work) = (self.port, error.downcast_ref::<WorkError>().map(|work| work.syndrome));
+        let (Ok(()), Ok(info)) = (check_interrupt(), device.port(port).and_then(|port| port.query())) else {
+            return Err(error);
+        };
+        let has_flapped =
+            std::iter::from_fn(|| device.next_event()).any(|event| event == Event::PortDown(port));
+        let has_lost_link = has_flapped || info.state != PortState::Active;
         let cause = match self.activation {
-            Activation::ForcedLoopback => {
-                "has no link and does not loop back without one, so it needs a cable"
+            Activation::ForcedLoopback if work.is_some() => {
+                format!("{}. The card does not loop back without one", self.why_unlinked(device))
             }
+            Activation::ForcedLoopback => return Err(error),
             // A manager may change the LID, and restarts the link to change its virtual lanes.
-            Activation::Ourselves | Activation::Owner if is_taken() => {
-                "was taken over by a subnet manager in mid-run; run it again, now that the manager is there"
+            Activation::Ourselves | Activation::Owner if managed(&info) => format!(
+                "port {port} was taken over by a subnet manager in mid-run; run it again, now that the manager is there"
+            ),
+            // A peer that dies takes its end of the link with it, and one that loses the link hangs up.
+            _ if has_lost_link && let Some(hung_up) = error.downcast_ref::<HungUp>() => {
+                format!(
+                    "{hung_up}, and port {port} lost its link; if the peer did not die, check the cable, and run it again"
+                )
             }
+            _ if has_lost_link => {
+                format!("port {port} lost its link in mid-run; check the cable, and run it again")
+            }
+            _ if work == Some(Syndrome::RetriesExceeded) && !error.is::<HungUp>() => format!(
+                "packets are being lost, though port {port} is ACTIVE (transport retries exceeded); check the cable \
+                 and the switch, and that both ends have the same partition and kind of GID"
+            ),
             _ => return Err(error),
         };
-        Err(error.context(format!("port {} {cause}", self.port)))
+        log::debug!("{error:#}");
+        Err(anyhow!(cause))
     }
 }
 
@@ -243,7 +286,7 @@ fn await_state(
     patiently(device, timeout, &|| Ok(()), || port.wait_for(state, SLICE))
 }
 
-fn await_manager(device: &Device, number: u8, timeout: Duration) -> Result<(Port, PortInfo)> {
+fn await_manager(device: &Device, number: u8, timeout: Duration) -> Result<PortInfo> {
     let port = device.port(number)?;
     ensure!(
         port.link_layer() == LinkLayer::InfiniBand,
@@ -256,7 +299,7 @@ fn await_manager(device: &Device, number: u8, timeout: Duration) -> Result<(Port
             "port {number} is not ACTIVE after {timeout:?}; it needs a link and a subnet manager, such as opensm"
         )
     };
-    Ok((port, info.with_context(late)?))
+    info.with_context(late)
 }
 
 /// Gives every port until `timeout` to train. One that does not is no failure.
@@ -270,6 +313,15 @@ pub fn await_links(device: &Device, timeout: Duration) -> Result<()> {
 }
 
 impl LinkArgs {
+    /// With perftest's choice of GID: the first for multicast, and otherwise the highest version of RoCE.
+    pub fn like_perftest(&self, is_multicast: bool) -> Self {
+        Self {
+            gid_index: self.gid_index.or(is_multicast.then_some(0)),
+            prefers_version_2: true,
+            ..self.clone()
+        }
+    }
+
     /// Readies the port, with `default_lid` if nobody gives it one. A port without a link is no error here.
     pub fn bring_up(&self, device: &Device, on_model: bool, default_lid: u16) -> Result<Link> {
         self.bring_up_while(device, on_model, default_lid, &|| Ok(()))
@@ -286,7 +338,7 @@ impl LinkArgs {
         let port = device.port(self.ib_port)?;
         let await_state = |state, timeout| patiently(device, timeout, check, || port.wait_for(state, SLICE));
         let lid = self.lid.unwrap_or(default_lid);
-        let link = |info: PortInfo, activation| self.link(&port, info.lid, info.active_mtu, activation);
+        let link = |info: PortInfo, activation| self.link(device, info.lid, info.active_mtu, activation);
         let is_ethernet = port.query()?.link_layer == LinkLayer::Ethernet;
         if is_ethernet && self.lid.is_some() {
             port.activate(lid, Duration::ZERO).context("--lid is for InfiniBand")?;
@@ -322,17 +374,16 @@ impl LinkArgs {
 
     /// For a job that needs the subnet administrator, which only a real manager has.
     pub fn await_manager(&self, device: &Device, timeout: Duration) -> Result<Link> {
-        let (port, info) = await_manager(device, self.ib_port, timeout)?;
-        self.link(&port, info.lid, info.active_mtu, Activation::SubnetManager)
+        let info = await_manager(device, self.ib_port, timeout)?;
+        self.link(device, info.lid, info.active_mtu, Activation::SubnetManager)
     }
 
     /// The port as it is before anyone has made it usable.
     pub fn without_link(&self, device: &Device) -> Result<Link> {
-        let port = device.port(self.ib_port)?;
-        let info = port.query()?;
+        let info = device.port(self.ib_port)?.query()?;
         let (lid, mtu) =
             if info.mac.is_some() { (0, info.active_mtu) } else { (self.lid.unwrap_or(1), info.max_mtu) };
-        self.link(&port, lid, mtu, Activation::ForcedLoopback)
+        self.link(device, lid, mtu, Activation::ForcedLoopback)
     }
 
     /// The index of the GID that packets come from, if they carry a GRH.
@@ -342,7 +393,10 @@ impl LinkArgs {
             is_ethernet || self.peer_mac.is_none(),
             "--peer-mac is for Ethernet, and port {number} is InfiniBand"
         );
-        Ok(self.gid_index.or(self.roce.add_gids(port)?))
+        let first = self.roce.add_gids(port)?;
+        Ok(self
+            .gid_index
+            .or(first.map(|first| if self.prefers_version_2 { roce::newest(port, first) } else { first })))
     }
 
     /// Before the wait for a peer, which may need to be told of the port's address.
@@ -351,7 +405,10 @@ impl LinkArgs {
         self.source(&port)?.iter().try_for_each(|&index| roce::advertise(&port, index, for_datagrams))
     }
 
-    fn link(&self, port: &Port, lid: u16, mtu: Mtu, activation: Activation) -> Result<Link> {
+    fn link(&self, device: &Device, lid: u16, mtu: Mtu, activation: Activation) -> Result<Link> {
+        // What happened to the port before now explains no later failure.
+        while device.next_event().is_some() {}
+        let port = &device.port(self.ib_port)?;
         let source = self.source(port)?;
         let route = source
             .map(|index| port.gid(index).map(|gid| GlobalRoute::to(gid).source_index(index)))

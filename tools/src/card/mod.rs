@@ -1,5 +1,6 @@
 //! The flags that choose a card, and its life from opening to closing.
 
+mod advice;
 pub mod link;
 pub mod owner;
 pub mod roce;
@@ -100,6 +101,10 @@ impl CardArgs {
 
     pub fn with(&self, reset: Reset, like_linux: bool) -> Self {
         Self { reset, like_linux, ..self.clone() }
+    }
+
+    pub fn without_interrupts(&self) -> Self {
+        Self { no_interrupts: true, ..self.clone() }
     }
 
     pub fn with_management(&self, management: bool) -> Self {
@@ -212,7 +217,7 @@ impl CardArgs {
             |_| (),
             |options, _| {
                 let device =
-                    options.profile(profile).open(locator).map_err(|error| self.advise(locator, error))?;
+                    options.profile(profile).open(locator).map_err(|error| point_to_owner(locator, error))?;
                 let firmware = device.identity().firmware.to_string();
                 let origin = Origin { device: locator.to_string(), model: locator.is_model(), firmware };
                 // A job sees a crash only as flushed requests.
@@ -243,8 +248,9 @@ impl CardArgs {
         job: impl FnOnce(&Console, &Inspector) -> Result<T>,
     ) -> Result<T> {
         self.supervise(subject, watcher, |options, inspector| {
-            let console =
-                options.boot(&subject.locator, last).map_err(|error| self.advise(&subject.locator, error))?;
+            let console = options
+                .boot(&subject.locator, last)
+                .map_err(|error| point_to_owner(&subject.locator, error))?;
             let (outcome, closed) = (dump::witness(job(&console, inspector)), console.close());
             outcome.and_then(|value| Ok(closed.map(|()| value)?))
         })
@@ -275,27 +281,18 @@ impl CardArgs {
 
         let broken = violations().split_off(earlier);
         broken.iter().for_each(|violation| log::error!("the model reports: {violation}"));
-        let value = outcome?;
+        let value = outcome.map_err(|error| self.advise(error))?;
         ensure!(broken.is_empty(), "the driver broke {} of the model's rules", broken.len());
         Ok(value)
     }
+}
 
-    /// A card may dislike what this driver does differently from Linux.
-    fn advise(&self, locator: &Locator, error: Error) -> anyhow::Error {
-        if let (Error::Host { .. }, Some(owner)) =
-            (error.root(), locator.function().and_then(|_| locator.owner()))
-        {
-            return anyhow!("{locator} has an owner; attach to it with `-d {}`", quoted(owner.to_string()));
+/// A card that does not open may have an owner.
+fn point_to_owner(locator: &Locator, error: Error) -> anyhow::Error {
+    match (error.root(), locator.function().and_then(|_| locator.owner())) {
+        (Error::Host { .. }, Some(owner)) => {
+            anyhow!("{locator} has an owner; attach to it with `-d {}`", quoted(owner.to_string()))
         }
-        let firmware_objects =
-            matches!(error.root(), Error::Command { .. } | Error::Timeout { .. } | Error::Fatal { .. });
-        match error {
-            Error::BringUp { stage, .. }
-                if firmware_objects && stage >= Stage::MapIcm && !self.like_linux =>
-            {
-                anyhow!("{error}. Try --like-linux, or `mlx4ctl selftest`")
-            }
-            _ => error.into(),
-        }
+        _ => error.into(),
     }
 }

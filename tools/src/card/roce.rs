@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::terminal::say;
 
-#[derive(Default, PartialEq, clap::Args)]
+#[derive(Clone, Default, PartialEq, clap::Args)]
 pub struct RoceArgs {
     /// On Ethernet, add GIDs 2 and 3, for versions 1 and 2, with this IP address
     #[arg(long, value_name = "IP")]
@@ -51,6 +51,14 @@ impl RoceArgs {
             Err(error) => Err(error.into()),
         }
     }
+}
+
+/// The index of version 2 of the GID at `index`, if the port has that.
+pub fn newest(port: &Port, index: u8) -> u8 {
+    let is_its_twin = |next: RoceAddress| {
+        next.version == RoceVersion::V2 && port.gid(index).is_ok_and(|gid| gid == next.gid)
+    };
+    index + u8::from(port.roce_address(index + 1).is_ok_and(is_its_twin))
 }
 
 pub fn describe(port: &Port, index: u8) -> Result<Option<Roce>> {

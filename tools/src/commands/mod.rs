@@ -2,6 +2,7 @@
 
 pub mod bench;
 mod decode;
+mod explain;
 mod firmware;
 mod host;
 mod info;
@@ -55,13 +56,14 @@ pub enum Command {
     #[command(after_help = "Example: mlx4ctl info -d model:card=cx3 -v")]
     Info(info::Args),
     /// Run one of perftest's tests with another host, which may run perftest
-    #[command(after_help = "Through a link named ib_send_bw, and so on, mlx4ctl is that test.\n\n\
+    #[command(after_help = "Through a link named ib_send_bw, and so on, mlx4ctl is that test. \
+        Against stock perftest, keep the link up with `mlx4ctl share` first.\n\n\
         Example: mlx4ctl bench send_lat -c XRC -a on one host, and the same with THAT_HOST on the other")]
     Bench(Box<bench::Args>),
     /// Show what RC and XRC cost a host as its peers and processes grow in number
     #[command(after_help = "Example: mlx4ctl scale --peers 1,8,64 --receivers 16 --out_json_file scale.json")]
     Scale(scale::Args),
-    /// Show saved results as tables, and draw them as SVG plots
+    /// Show our results and perftest's as tables or CSV, compare them, and draw SVG plots
     #[command(after_help = "Example: mlx4ctl report perftest.json ours.json")]
     Report(report::Args),
     /// Give this host an IP interface on an InfiniBand port, until SIGINT or SIGTERM
@@ -98,10 +100,16 @@ pub enum Command {
     #[command(after_help = "Any run writes one when it fails, and on SIGUSR1.\n\n\
         Example: mlx4ctl dump -d 03:00.0 card.json")]
     Dump(firmware::DumpArgs),
-    /// Turn pasted hex into named fields
-    #[command(after_help = "It takes kernel log lines, xxd, hexdump -C, and bytes or big-endian words.\n\n\
-        Example: dmesg | grep 'CQE contents' | tail -n 1 | mlx4ctl decode cqe")]
+    /// Find the mlx4 records in a log, or take pasted hex, and name their fields
+    #[command(
+        after_help = "It takes a whole dmesg or journal, xxd, hexdump -C, and bytes or big-endian words.\n\n\
+        Example: dmesg | mlx4ctl decode"
+    )]
     Decode(decode::Args),
+    /// Say what a file of mlx4ctl's shows and what to try next, or how two differ
+    #[command(after_help = "The exit status is 0 for any file that it can read, whatever that shows.\n\n\
+        Example: mlx4ctl explain mlx4-selftest.json")]
+    Explain(explain::Args),
     /// Try each way of booting a card, test it, and probe what no source tells of it
     #[command(after_help = "Example: mlx4ctl selftest -d 03:00.0 --report first-card.json")]
     Selftest(selftest::Args),
@@ -150,6 +158,7 @@ impl Command {
             Command::Cmd(args) => firmware::shell::run(&args),
             Command::Dump(args) => firmware::dump(&args),
             Command::Decode(args) => decode::run(&args),
+            Command::Explain(args) => explain::run(&args),
             Command::Selftest(args) => selftest::run(&args),
             Command::Completions { shell } => manual::completions(whole(), shell),
             Command::Man { directory } => manual::pages(whole(), &directory),

@@ -12,18 +12,23 @@ pub enum Kind {
     /// An event, of 32 or 64 bytes
     Eqe,
     /// A send WQE; see --service
+    #[value(alias = "wqe")]
     SendWqe,
     /// A WQE of a QP's own receive queue
     ReceiveWqe,
     /// A WQE of an SRQ
     SrqWqe,
     /// The mailbox of a QP command, or the 248 bytes of its context
+    #[value(alias = "qpc")]
     Qp,
     /// A CQ's context
+    #[value(alias = "cqc")]
     Cq,
     /// An SRQ's context
+    #[value(alias = "srqc")]
     Srq,
     /// An EQ's context
+    #[value(alias = "eqc")]
     Eq,
     /// A region's entry
     Mpt,
@@ -38,6 +43,7 @@ pub enum Kind {
     /// The command register
     Hcr,
     /// The firmware's error buffer
+    #[value(alias = "catas")]
     ErrorBuffer,
     /// A subnet management packet
     Smp,
@@ -52,6 +58,10 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn name(self) -> String {
+        clap::ValueEnum::to_possible_value(&self).map(|value| value.get_name().into()).unwrap_or_default()
+    }
+
     /// WQEs have none, since they are made of segments.
     pub fn layout(self) -> Option<&'static Layout> {
         Some(match self {

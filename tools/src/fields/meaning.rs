@@ -9,7 +9,7 @@ const QP_STATES: [&str; 8] = ["RESET", "INIT", "RTR", "RTS", "SQE", "SQD", "ERR"
 const PORT_STATES: [&str; 5] = ["no change", "DOWN", "INIT", "ARMED", "ACTIVE"];
 const RECEIVES: [&str; 4] =
     ["RDMA write with immediate", "receive", "receive with immediate", "receive with invalidate"];
-const REQUESTS: [(u64, &str); 15] = [
+const REQUESTS: [(u64, &str); 17] = [
     (0x00, "NOP"),
     (0x01, "send with invalidate"),
     (0x08, "RDMA write"),
@@ -20,6 +20,8 @@ const REQUESTS: [(u64, &str); 15] = [
     (0x10, "RDMA read"),
     (0x11, "compare and swap"),
     (0x12, "fetch and add"),
+    (0x14, "masked compare and swap"),
+    (0x15, "masked fetch and add"),
     (0x16, "resize marker"),
     (0x18, "bind window"),
     (0x19, "fast registration"),
@@ -44,7 +46,40 @@ const EVENTS: [(u64, &str); 15] = [
     (0x1d, "port management change"),
 ];
 const CQE_ERROR: u64 = 0x1e;
-const XRC_TARGET_BIT: u64 = 1 << 23;
+pub const XRC_TARGET_BIT: u64 = 1 << 23;
+pub const LEFT_THE_BUS: &str = "every bit is 1, which is what a read gives when nothing answers: the card has left \
+    the bus. Look for PCIe errors earlier in the kernel's log, and check its slot, power and cooling";
+
+/// The firmware's verdict on a command.
+pub fn status(code: u64) -> &'static str {
+    match code {
+        0x00 => "ok",
+        0x01 => "internal error",
+        0x02 => "unknown command",
+        0x03 => "bad parameter",
+        0x04 => "bad system state",
+        0x05 => "reserved or missing object",
+        0x06 => "object busy",
+        0x08 => "beyond the card's limits",
+        0x09 => "bad object state",
+        0x0a => "index out of range",
+        0x0b => "corrupt firmware image",
+        0x0c => "context memory error",
+        0x10 => "bad QP state",
+        0x20 => "bad segment",
+        0x21 => "region has windows",
+        0x22 => "no local memory",
+        0x30 => "bad management packet",
+        0x40 => "bad size",
+        0x50 => "needs a multi-function device",
+        _ => "unknown status",
+    }
+}
+
+/// The opcode of a send WQE, or of its completion.
+pub fn request(opcode: u64) -> Option<&'static str> {
+    REQUESTS.iter().find(|(code, _)| *code == opcode).map(|(_, name)| *name)
+}
 
 pub fn size(bytes: u128) -> String {
     let units = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB"];
@@ -62,7 +97,12 @@ pub fn of(structure: &str, field: &str, value: u64, other: &dyn Fn(&str) -> u64)
     let is_xrc = || is_receive() && other("qpn") & XRC_TARGET_BIT != 0;
     match (structure, field) {
         ("cqe", "opcode") if is_receive() && value < 4 => nth(&RECEIVES),
-        ("cqe" | "control" | "mlx", "opcode") => named(&REQUESTS),
+        ("cqe" | "control" | "mlx", "opcode") => Some(request(value).unwrap_or("not one of mlx4's").into()),
+        ("cqe", "is_send") => nth(&["a receive", "a send"]),
+        ("cq_error_event", "syndrome") => {
+            Some(if value == 1 { "overrun" } else { "access violation" }.into())
+        }
+        ("hcr" | "command_event", "status") if value != 0 => Some(status(value).into()),
         ("cqe", "syndrome") if other("opcode") == CQE_ERROR => {
             Some(Syndrome::from_code(value as u8).to_string())
         }
@@ -80,6 +120,9 @@ pub fn of(structure: &str, field: &str, value: u64, other: &dyn Fn(&str) -> u64)
         ("qpc" | "modify_qp", "service") => Some(service_name(value as u8)),
         ("qpc" | "modify_qp", "log_rq_size" | "log_rq_stride") if other("log_rq_size") == 0x1f => {
             Some("no receive ring".into())
+        }
+        ("error_buffer", _) if value == u64::from(u32::MAX) => {
+            Some("all ones: the card had left the bus".into())
         }
         ("error_buffer", "firmware") if value != 0 => {
             Some(format!("probably {}.{}.{}", value >> 28, value >> 16 & 0xfff, value & 0xffff))

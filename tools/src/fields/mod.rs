@@ -6,7 +6,7 @@ pub mod meaning;
 use mlx4_model::layout::command::Command;
 use mlx4_model::layout::mad::{self, ATTRIBUTE_DATA, smp};
 use mlx4_model::layout::queue::{self, eqe};
-use mlx4_model::layout::wqe::{self, control, data, link, service};
+use mlx4_model::layout::wqe::{self, control, data, large_send, link, service};
 use mlx4_model::layout::{Field, Kind, Layout};
 
 pub const SERVICES: [(u8, &str); 5] = [
@@ -18,7 +18,7 @@ pub const SERVICES: [(u8, &str); 5] = [
 ];
 
 #[serde_with::skip_serializing_none]
-#[derive(serde::Serialize)]
+#[derive(Clone, serde::Serialize)]
 pub struct Value {
     pub name: String,
     /// The big-endian word that holds it, or the first byte of a run.
@@ -188,6 +188,13 @@ pub fn send(service: u8, bytes: &[u8]) -> Vec<Value> {
             offset,
         ));
         offset += header.size;
+    }
+    if control::OPCODE.get(bytes) == u64::from(wqe::opcode::LSO)
+        && let Some(start) = bytes.get(offset..offset + large_send::SIZE)
+    {
+        values.extend(segment("large_send.", &large_send::LAYOUT, start, offset));
+        offset +=
+            (large_send::SIZE + large_send::HEADER_BYTES.get(start) as usize).next_multiple_of(data::SIZE);
     }
     for (nth, (at, entry)) in wqe::entries(bytes, offset).enumerate() {
         if data::INLINE.is_set(entry) {

@@ -15,6 +15,7 @@ use crate::files::output::Output;
 use crate::files::trace::{self, Event};
 use crate::machine::attribute;
 use crate::terminal::{check_interrupt, say};
+use crate::text::quoted;
 
 const LAST_EVENTS: usize = 128;
 
@@ -29,6 +30,7 @@ struct BlackBox {
 }
 
 static BOX: LazyLock<Mutex<BlackBox>> = LazyLock::new(Mutex::default);
+static SAVED: Mutex<Vec<Result<PathBuf>>> = Mutex::new(Vec::new());
 static INSPECTOR: LazyLock<Inspector> = LazyLock::new(Inspector::new);
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -155,13 +157,23 @@ pub fn write_now(reason: &str, path: Option<&Path>) -> Result<PathBuf> {
 pub fn write_failure(path: Option<&Path>) {
     let bundle = black_box().at_failure.take();
     if let Some(bundle) = bundle.filter(|bundle| bundle["last_events"][0].is_object()) {
-        announce(save(&bundle, path));
+        let saved = save(&bundle, path);
+        SAVED.lock().unwrap_or_else(PoisonError::into_inner).push(saved);
     }
+}
+
+/// Says where those went. It comes after the error, so that the first line has the cause.
+pub fn announce_failures() {
+    SAVED.lock().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(announce);
 }
 
 fn announce(saved: Result<PathBuf>) {
     match saved {
-        Ok(path) => say(format_args!("note: {} has the card's state, for a bug report", path.display())),
+        Ok(path) => say(format_args!(
+            "note: {} has the card's state, for a bug report; `mlx4ctl explain {}` reads it",
+            path.display(),
+            quoted(Path::new(if path.to_string_lossy().starts_with('-') { "." } else { "" }).join(&path))
+        )),
         Err(error) => log::warn!("{error:#}"),
     }
 }

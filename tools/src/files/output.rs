@@ -34,6 +34,12 @@ impl Output {
         Ok(output)
     }
 
+    /// Moves an earlier run's file aside, where this run has nothing to put in its place.
+    pub fn retire(path: &Path) -> Result<()> {
+        let outcome = if path.is_file() { move_aside(path) } else { Ok(()) };
+        outcome.with_context(|| format!("cannot move {} aside", path.display()))
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -1,19 +1,19 @@
 //! The trace format: JSON Lines, a header and then one record a line. `docs/traces.md` describes it.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use mlx4_model::layout::boot::query_fw;
 use mlx4_model::layout::command::Command;
 use mlx4_model::{Rule, Violation};
 use serde::{Deserialize, Serialize};
 
 use crate::files::output::Journal;
-use crate::text::{printable, without_bom};
+use crate::text::{self, printable};
 
 const FORMAT: &str = "mlx4-trace";
 const VERSION: u32 = 1;
@@ -153,8 +153,13 @@ impl Event {
         format!("{kind} {rule}: {object}{field}: {detail}{}", section.unwrap_or_default())
     }
 
-    /// A trace may come from anyone, and its names go to a terminal.
-    fn printable(mut self) -> Event {
+    /// A trace may come from anyone: its commands may have other names, and its texts go to a terminal.
+    pub fn tidied(mut self) -> Event {
+        if let Event::Command { name, opcode, .. } = &mut self
+            && let Some(command) = Command::by_opcode(*opcode)
+        {
+            *name = command.name.into();
+        }
         let texts = match &mut self {
             Event::Reset { kind: text }
             | Event::Command { name: text, .. }
@@ -259,12 +264,23 @@ fn line(value: &impl Serialize) -> std::io::Result<Vec<u8>> {
     Ok(line)
 }
 
-/// Calls `each` with every record of a trace. A last line that a crash cut short is left out.
-pub fn read(path: &Path, mut each: impl FnMut(Record) -> Result<()>) -> Result<()> {
+/// Whether a text that starts so is a trace.
+pub fn is_start(text: &str) -> bool {
+    text.trim_start().lines().next().is_some_and(|line| line.contains(FORMAT))
+}
+
+/// Calls `each` with every record of a trace, which may be a pipe. A last line that a crash cut short is left out.
+pub fn read(path: &Path, each: impl FnMut(Record) -> Result<()>) -> Result<()> {
+    read_from(text::open(path)?, path, each)
+}
+
+pub fn read_from(file: impl Read, path: &Path, mut each: impl FnMut(Record) -> Result<()>) -> Result<()> {
     let name = path.display();
-    let mut file = BufReader::new(File::open(path).with_context(|| format!("cannot open the trace {name}"))?);
-    let mut next_line = || -> Result<Vec<u8>> {
-        let mut line = Vec::new();
+    let mut file =
+        BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file));
+    let (mut line, mut has_header) = (Vec::new(), false);
+    for number in 1_u64.. {
+        line.clear();
         (&mut file)
             .take(MAX_LINE)
             .read_until(b'\n', &mut line)
@@ -273,23 +289,22 @@ pub fn read(path: &Path, mut each: impl FnMut(Record) -> Result<()>) -> Result<(
             (line.len() as u64) < MAX_LINE,
             "{name} has a line of over {MAX_LINE} bytes, so it is not a trace"
         );
-        Ok(line)
-    };
-    let header = serde_json::from_slice::<Header>(without_bom(&next_line()?))
-        .ok()
-        .filter(|header| header.format == FORMAT);
-    let version =
-        header.with_context(|| format!("{name} is not a trace; record one with --trace FILE"))?.version;
-    ensure!(
-        version == VERSION,
-        "{name} has version {version} of the format, and this mlx4ctl reads version {VERSION}"
-    );
-    for number in 2_u64.. {
-        let line = next_line()?;
+        if line.ends_with(b"\n") && line.trim_ascii().is_empty() {
+            continue;
+        } else if !std::mem::replace(&mut has_header, true) {
+            let header =
+                serde_json::from_slice::<Header>(&line).ok().filter(|header| header.format == FORMAT);
+            let advice = "its header and each record need a line of their own, as --trace FILE writes them";
+            let version = header.with_context(|| format!("{name} is not a trace: {advice}"))?.version;
+            ensure!(
+                version == VERSION,
+                "{name} has version {version} of the format, and this mlx4ctl reads version {VERSION}"
+            );
+            continue;
+        }
         match serde_json::from_slice(&line) {
-            Ok(Record { us, event }) => each(Record { us, event: event.printable() })?,
-            Err(_) if !line.ends_with(b"\n") => break,
-            Err(_) if line.trim_ascii().is_empty() => {}
+            Ok(Record { us, event }) => each(Record { us, event: event.tidied() })?,
+            Err(error) if !line.ends_with(b"\n") && !error.is_data() => break,
             Err(error) => {
                 return Err(error).with_context(|| format!("line {number} of {name} is not a record"));
             }

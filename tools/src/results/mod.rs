@@ -1,14 +1,18 @@
 //! The file in which `bench` and `scale` save what they measured. `docs/benchmarks.md` describes it.
 
 mod load;
+mod printed;
 mod recorder;
+mod sections;
+mod spread;
 mod system;
 
 use std::fmt;
 
-pub use load::load;
+pub use load::{MAX_BYTES, Saved, load, parse};
 pub use recorder::{OutputArgs, Recorder};
 use serde::{Deserialize, Serialize};
+pub use spread::Spread;
 pub use system::System;
 
 const FORMAT: &str = "mlx4-results";
@@ -57,8 +61,18 @@ pub struct Bench {
 
 impl Bench {
     pub fn push(&mut self, row: Row) {
-        self.results = Some(Row { histogram: Vec::new(), ..row.clone() });
-        self.sweep.push(row);
+        self.put(self.sweep.len(), row);
+    }
+
+    /// In place of the row at `index`, or after the last.
+    pub fn put(&mut self, index: usize, row: Row) {
+        if index + 1 >= self.sweep.len() {
+            self.results = Some(Row { histogram: Vec::new(), repeats: Vec::new(), ..row.clone() });
+        }
+        match self.sweep.get_mut(index) {
+            Some(earlier) => *earlier = row,
+            None => self.sweep.push(row),
+        }
     }
 }
 
@@ -77,6 +91,10 @@ impl Unit {
             Self::Mebibytes => f64::from(1 << 20),
             Self::Gigabits => 1e9 / 8.0,
         }
+    }
+
+    pub fn in_gigabits(self) -> f64 {
+        self.bytes_a_second() / Self::Gigabits.bytes_a_second()
     }
 }
 
@@ -117,7 +135,13 @@ pub struct TestInfo {
     pub inline: u32,
     #[serde(rename = "Outstand_reads")]
     pub reads: u32,
+    #[serde(rename = "GID_index", skip_serializing_if = "Option::is_none")]
+    pub gid_index: Option<i32>,
+    pub service_level: u8,
+    pub mr_per_qp: bool,
     pub threads: u32,
+    /// How often the whole test was to run.
+    pub repeats: u32,
     pub events: bool,
     pub verified: bool,
     pub loopback: bool,
@@ -140,7 +164,9 @@ pub struct Row {
     #[serde(rename = "MsgRate")]
     pub mpps: Option<f64>,
     pub t_min: Option<f64>,
+    /// The second worst, as perftest has it.
     pub t_max: Option<f64>,
+    pub t_worst: Option<f64>,
     pub t_typical: Option<f64>,
     pub t_avg: Option<f64>,
     pub t_stdev: Option<f64>,
@@ -152,7 +178,14 @@ pub struct Row {
     pub tps: Option<f64>,
     pub t_stdev_exact: Option<f64>,
     pub cpu_cycles: Option<f64>,
+    #[serde(rename = "CPU_util")]
+    pub cpu_util: Option<f64>,
     pub lost: Option<u64>,
+    /// The least and the most [`figure`](Self::figure) of `repeats`.
+    pub range: Option<[f64; 2]>,
+    /// The measurements that this row has the medians of.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub repeats: Vec<Row>,
     /// The upper bound of each bucket that has samples, and their count.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub histogram: Vec<(f64, u64)>,
@@ -161,6 +194,29 @@ pub struct Row {
 impl Row {
     pub fn new(size: u32, iterations: u64) -> Self {
         Self { size, iterations, ..Self::default() }
+    }
+
+    /// The one that runs are compared by. A run for a time has no median, so there the mean stands in.
+    pub fn figure(&self) -> Option<f64> {
+        self.average.or(self.t_typical).or(self.t_avg)
+    }
+
+    /// perftest does not keep it.
+    pub fn worst(&self) -> Option<f64> {
+        self.t_worst.or(self.histogram.last().map(|&(time, _)| time))
+    }
+
+    pub fn measurements(&self) -> &[Row] {
+        if self.repeats.is_empty() { std::slice::from_ref(self) } else { &self.repeats }
+    }
+
+    /// Those that perftest keeps.
+    pub fn divide_times(&mut self, divisor: f64) {
+        let Self { t_min, t_max, t_typical, t_avg, t_stdev, p99, p99_9, .. } = self;
+        [t_min, t_max, t_typical, t_avg, t_stdev, p99, p99_9]
+            .into_iter()
+            .flatten()
+            .for_each(|time| *time /= divisor);
     }
 }
 

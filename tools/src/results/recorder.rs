@@ -35,9 +35,9 @@ impl Recorder {
     }
 
     /// A pipe or a terminal gets only the final version.
-    pub fn save(&self, document: &Document) -> Result<()> {
+    pub fn save(&self, document: impl Fn() -> Document) -> Result<()> {
         let mut file = self.output.iter().filter(|output| !output.is_stream());
-        file.try_for_each(|output| output.write(render(document)? + "\n"))
+        file.try_for_each(|output| output.write(render(&document())? + "\n"))
     }
 
     /// Saves and prints whatever a run has found, and passes its `outcome` on.

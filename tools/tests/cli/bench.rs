@@ -214,7 +214,7 @@ fn a_flag_that_would_be_ignored_is_refused_by_name() {
         ("send_bw -R", "no flag -R; leave it out"),
         ("send_bw -aO", "no flag -O"),
         ("send_bw --use_cuda=0", "no flag --use_cuda"),
-        ("write_bw --run_infinitely", "no flag --run_infinitely; use --duration"),
+        ("send_bw --run_infinitely -b", "no --run_infinitely with --bidirectional"),
         ("write_lat -b", "write_lat has no --bidirectional"),
         ("write_bw -e", "write_bw has no --events"),
         ("read_bw -c UC", "read_bw has no --connection UC"),

@@ -200,7 +200,7 @@ fn selftest_says_what_failed_and_goes_on() {
     let (status, steps) = selftest(",bus=dead");
     assert_eq!(
         (status, names(&steps, "verdict", "failed").len(), names(&steps, "verdict", "passed").len()),
-        (Some(1), 5, 0)
+        (Some(1), 6, 0)
     );
     run(&format!("selftest {MODEL} -r no/such/place")).assert_fails(1, "cannot write no/such/place");
 }

@@ -84,7 +84,8 @@ fn traces() {
                 if rng.u8(..4) == 0 { lines[other].clone() } else { damage(&mut rng, &lines[nth], 6) };
         }
         lab.write("bad", lines.concat());
-        for command in ["trace show --all bad", "trace check bad", "trace diff good bad"] {
+        for command in ["trace show --all bad", "trace check bad", "trace diff good bad", "explain good bad"]
+        {
             assert_ends_well(start(&lab, command).finish(), command, seed);
         }
     }
@@ -102,6 +103,16 @@ fn results() {
         lab.write("bad", damage(&mut rng, original, 4));
         let command = if rng.bool() { "report good bad" } else { "report bad good" };
         assert_ends_well(start(&lab, command).finish(), command, seed);
+    }
+}
+
+#[test]
+fn dumps_and_reports() {
+    let (lab, files) = (Lab::new(), ["dump-1.json", "selftest-1.json"].map(fixture));
+    for (seed, mut rng) in seeds().enumerate() {
+        lab.write("good", &files[seed % 2]);
+        lab.write("bad", damage(&mut rng, &files[seed % 2], 20));
+        assert_ends_well(start(&lab, "explain good bad").finish(), "explain", seed);
     }
 }
 
@@ -154,7 +165,8 @@ fn perftest_peers() {
 #[test]
 fn endless_input_is_refused_at_its_limit() {
     for (command, text) in [
-        ("decode cqe /dev/zero", "the limit is 1 MiB"),
+        ("decode cqe /dev/zero", "the limit is 64 MiB"),
+        ("explain /dev/zero", "the limit is 64 MiB"),
         ("cmd -d model -f /dev/zero", "the limit is 1 MiB"),
         ("report /dev/zero", "the limit is 64 MiB"),
         ("trace show /dev/zero", "a line of over 16384 bytes"),

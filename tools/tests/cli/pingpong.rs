@@ -41,8 +41,8 @@ fn ends_that_disagree_say_how() {
         client.assert_fails(1, "the peer hung up");
 
         let [server, client] = play(&lab, "-s 200 --timeout 5", "-s 100 --timeout 5");
-        server.assert_fails(1, "too long for the peer's buffer");
-        client.assert_fails(1, "a receive failed");
+        server.assert_fails(1, "differ in --size, which is 200 here and 100 there");
+        client.assert_fails(1, "differ in --size, which is 100 here and 200 there");
     });
 }
 

@@ -6,17 +6,17 @@ use std::fmt::Write;
 use std::process::Command;
 
 use mlx4_model::layout::{Layout, context, queue, wqe};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::lab::{Lab, assert_has, assert_is_current, assert_refused, project_file};
 
-const ONE_MESSAGE: &str =
+pub const ONE_MESSAGE: &str =
     "xrc -d model:clock=virtual --lid 1 --senders 1 --srqs 1 --messages 1 --rx-depth 1 --tx-depth 2";
 
-/// A lab with the trace `t`, which ends with the first XRC receive.
-fn first_message() -> (Lab, Vec<Value>) {
+/// A lab with the trace `t`, which ends with the first XRC receive, and the capture `p`.
+pub fn first_message() -> (Lab, Vec<Value>) {
     let lab = Lab::new();
-    lab.run(&format!("{ONE_MESSAGE} --trace t")).output();
+    lab.run(&format!("{ONE_MESSAGE} --trace t --pcap p")).output();
     let text = lab.read("t");
     let lines: Vec<_> = text.split_inclusive('\n').collect();
     let lines = &lines[..=lines.iter().position(|line| line.contains(r#""completion""#)).unwrap()];
@@ -30,49 +30,6 @@ fn the_annotated_trace_is_current() {
         "docs/first-message.txt",
         first_message().0.run("trace show --explain t").output().trim_start(),
     );
-}
-
-#[test]
-fn the_golden_structures_are_current() {
-    let (lab, records) = first_message();
-    let structures = [
-        ("INIT_HCA", 0, "init-hca", "INIT_HCA with the default profile"),
-        ("SW2HW_EQ", 0, "eq", "SW2HW_EQ of the asynchronous queue"),
-        ("SW2HW_CQ", 2, "cq", "SW2HW_CQ of the receives' CQ"),
-        ("SW2HW_MPT", 0, "mpt", "SW2HW_MPT of the sender's buffers"),
-        ("SW2HW_SRQ", 1, "srq", "SW2HW_SRQ of the XRC SRQ that the message is for"),
-        ("RST2INIT_QP", 0, "qp", "RST2INIT_QP of the XRC target"),
-        ("INIT2RTR_QP", 0, "qp", "INIT2RTR_QP of the XRC target"),
-        ("RST2INIT_QP", 1, "qp", "RST2INIT_QP of the XRC initiator"),
-        ("INIT2RTR_QP", 1, "qp", "INIT2RTR_QP of the XRC initiator"),
-        ("RTR2RTS_QP", 1, "qp", "RTR2RTS_QP of the XRC initiator"),
-        ("send", 0, "send-wqe", "The XRC send"),
-        ("receive", 0, "srq-wqe", "The SRQ's WQE that takes it"),
-        ("completion", 0, "cqe", "Its CQE, in which the model has put junk wherever a card may"),
-    ];
-    let structures = structures.map(|(step, nth, kind, about)| {
-        let record = records
-            .iter()
-            .filter(|record| record["name"] == step || record["event"] == step)
-            .nth(nth)
-            .unwrap();
-        let bytes = ["mailbox", "wqe", "cqe"].iter().find_map(|key| record[key].as_str()).unwrap();
-        let decoded = lab.run(&format!("decode {kind} --pad --json {bytes}")).json()["entries"][0].take();
-        let fields = decoded["fields"].as_array().unwrap().iter().filter(|field| field["bits"].is_array());
-        let fields = fields
-            .filter(|field| field["value"] != "0" || kind == "cqe")
-            .map(|field| format!("\n    {field}"));
-        let head = json!({ "about": about, "kind": kind, "bytes": decoded["bytes"] }).to_string();
-        format!(
-            "\n  {},\"fields\":[{}\n  ]}}",
-            head.trim_end_matches('}'),
-            fields.collect::<Vec<_>>().join(",")
-        )
-    });
-    let text =
-        format!("{{\"format\":\"mlx4-golden\",\"version\":1,\"structures\":[{}\n]}}\n", structures.join(","));
-    serde_json::from_str::<Value>(&text).unwrap();
-    assert_is_current("docs/golden.json", &text);
 }
 
 /// Each table follows a comment that names its layout, and perhaps the only fields to show.
@@ -182,7 +139,7 @@ fn check_names_the_rule_the_field_and_the_page() {
 }
 
 /// The packets of a capture, from the local route header on.
-fn packets(file: &[u8]) -> Vec<&[u8]> {
+pub fn packets(file: &[u8]) -> Vec<&[u8]> {
     let (mut rest, mut packets) = (&file[24..], Vec::new());
     while !rest.is_empty() {
         let length = usize::from(u16::from_be_bytes([rest[16 + 10], rest[16 + 11]])) - 16;

@@ -41,6 +41,15 @@ impl Tally {
         Self { posts: stamps(lane.plan.post_list), completions: stamps(lane.plan.cq_mod), ..Self::default() }
     }
 
+    /// Only completions in the measured direction count, but with `times_loop` any of them moves the end.
+    #[inline(always)]
+    fn count(&mut self, messages: u32, now: u64, is_measured: bool, times_loop: bool) {
+        self.measured += if is_measured { messages.into() } else { 0 };
+        if is_measured || times_loop {
+            self.last = now;
+        }
+    }
+
     pub(super) fn merge(tallies: Vec<Self>) -> Self {
         let mut all = Self::default();
         for tally in tallies {
@@ -84,12 +93,13 @@ pub(super) fn run(
     let (mut to_send, mut to_receive) =
         (if requests { all } else { 0 }, if lane.takes_messages() { all } else { 0 });
     // A server of sends starts when the client has, so that its messages find receives.
-    if lane.side == Side::Client || plan.verb != Verb::Send {
-        tally.first = Some(watch.start());
-    }
+    let mut has_started = lane.side == Side::Client || plan.verb != Verb::Send;
+    // Without the peak, perftest times its whole loop for two-way sends: the wait for the first, and the last receive.
+    let times_loop = plan.verb == Verb::Send && plan.bidirectional && !plan.with_peak;
+    tally.first = if has_started { Some(watch.start()) } else { times_loop.then_some(watch.now) };
 
     while (to_send > 0 || to_receive > 0) && watch.phase() != Phase::Over {
-        let has_posted = requests && tally.first.is_some() && fill_queues(lane, watch, tally)?;
+        let has_posted = requests && has_started && fill_queues(lane, watch, tally)?;
         for taken in 0..POLL_BATCH {
             let progress = match lane.poll()? {
                 Progress::Nothing if taken == 0 && !has_posted => lane.wait(watch)?,
@@ -106,7 +116,9 @@ pub(super) fn run(
                     messages
                 }
                 Progress::Received => {
-                    tally.first.get_or_insert_with(|| watch.start());
+                    if !std::mem::replace(&mut has_started, true) {
+                        tally.first.get_or_insert(watch.start());
+                    }
                     watch.worked()?;
                     to_receive = to_receive.saturating_sub(1);
                     1
@@ -115,9 +127,7 @@ pub(super) fn run(
             if watch.phase() == Phase::Measured {
                 tally.handled += u64::from(messages);
             }
-            if matches!(progress, Progress::Sent(_)) == requests {
-                (tally.measured, tally.last) = (tally.measured + u64::from(messages), watch.now);
-            }
+            tally.count(messages, watch.now, matches!(progress, Progress::Sent(_)) == requests, times_loop);
         }
         if plan.is_lossy() && all != u64::MAX && to_send == 0 && give_up(watch.silence()) {
             tally.lost = std::mem::take(&mut to_receive);
@@ -145,4 +155,20 @@ fn fill_queues(lane: &mut Lane<'_>, watch: &mut Watch<'_>, tally: &mut Tally) ->
         watch.worked()?;
     }
     Ok(has_posted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_receive_ends_two_way_sends_only_without_the_peak() {
+        let ends = [false, true].map(|times_loop| {
+            let mut tally = Tally::default();
+            tally.count(100, 40, true, times_loop);
+            tally.count(1, 90, false, times_loop);
+            (tally.measured, tally.last)
+        });
+        assert_eq!(ends, [(100, 40), (100, 90)]);
+    }
 }

@@ -4,18 +4,18 @@ use std::hash::BuildHasher;
 
 use anyhow::{Context, Result};
 use mlx4_vfio::{
-    AddressConfig, AddressHandle, CompletionQueue, Destination, PostError, ProtectionDomain, QpAttributes,
-    Qpn, QueuePair, RcQp, Receives, Region, SendQueueConfig, SendRequest, Srq, UcQp, UdQp, XrcDomain,
+    AddressConfig, AddressHandle, CompletionQueue, Destination, Gid, PostError, ProtectionDomain,
+    QpAttributes, Qpn, QueuePair, RcQp, Receives, SendQueueConfig, SendRequest, Srq, UcQp, UdQp, XrcDomain,
     XrcInitiator, XrcTarget,
 };
 
-use super::buffers::{Layout, Rotor};
+use super::buffers::{Layout, Memory, Rotor};
 use super::exchange::Record;
 use super::flags::{Atomic, Connection};
 use super::plan::{Plan, Side, Verb};
 
 /// perftest's key for datagrams.
-const QKEY: u32 = 0x1111_1111;
+pub(super) const QKEY: u32 = 0x1111_1111;
 /// A token has the connection in its low bits.
 const INDEX_BITS: u32 = 16;
 
@@ -77,14 +77,14 @@ pub(super) struct Flow {
 pub(super) struct Channel {
     /// One, or an XRC initiator and then a target.
     qps: Vec<Qp>,
-    pub(super) memory: Region,
+    pub(super) memory: Memory,
     /// Of the QP that takes this connection's requests.
     peer: Option<Record>,
     pub(super) flow: Flow,
 }
 
 impl Channel {
-    pub(super) fn new(base: &Base<'_>, plan: &Plan, side: Side, layout: &Layout) -> Result<Self> {
+    pub(super) fn new(base: &Base<'_>, plan: &Plan, side: Side, memory: Memory) -> Result<Self> {
         let Base { pd, cq, .. } = *base;
         let sends = SendQueueConfig::new(plan.tx_depth).max_inline(plan.inline);
         let receives = base.srq.map_or_else(|| Receives::own(cq, receive_depth(plan, side)), Receives::from);
@@ -102,7 +102,7 @@ impl Channel {
             (Connection::Ud, _) => qps.push(Qp::Ud(UdQp::new(pd, cq, receives, sends)?, None)),
             _ => qps.push(Qp::Rc(RcQp::new(pd, cq, receives, sends)?)),
         }
-        Ok(Self { qps, memory: layout.region(pd, plan)?, peer: None, flow: Flow::default() })
+        Ok(Self { qps, memory, peer: None, flow: Flow::default() })
     }
 
     /// The number of its `nth` QP, and a first PSN for it.
@@ -134,6 +134,13 @@ impl Channel {
         }
         self.peer.get_or_insert(*theirs);
         Ok(())
+    }
+
+    pub(super) fn attach(&mut self, group: Gid) -> Result<()> {
+        match &mut self.qps[0] {
+            Qp::Ud(qp, _) => Ok(qp.attach(group)?),
+            _ => Err(PostError::Unsupported.into()),
+        }
     }
 
     /// Moves whenever a packet of the peer's arrives.
@@ -217,7 +224,7 @@ impl Flow {
         &mut self,
         plan: &Plan,
         layout: &Layout,
-        memory: &Region,
+        memory: &Memory,
         peer: &Record,
         mut post: impl FnMut(SendRequest<'_>) -> Result<(), PostError>,
     ) -> Result<()> {

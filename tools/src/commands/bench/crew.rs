@@ -12,8 +12,9 @@ use mlx4_vfio::Device;
 use super::lane::Lane;
 use super::plan::Length;
 use super::watch::{Clock, Phase, Signs, Watch};
+use crate::hung_up::HungUp;
 use crate::machine::pin_to;
-use crate::peer::{HungUp, Peer, Sign};
+use crate::peer::{Peer, Sign};
 use crate::terminal::check_interrupt;
 
 const ROUND: Duration = Duration::from_millis(100);

@@ -1,4 +1,4 @@
-//! perftest's TCP exchange. In each step the client writes first, and each write is one whole value, since
+//! perftest's exchange. In each step the client writes first, and each write is one whole value, since
 //! the stock program takes it with a single read.
 
 use std::fmt::{self, Write};
@@ -9,11 +9,16 @@ use mlx4_vfio::{Gid, Mtu, Qpn, RemoteAddress, Srqn};
 use super::flags::name;
 use super::plan::{Length, Plan, Side};
 use super::statistics::Rates;
+use crate::card::link::Link;
 use crate::peer::{Peer, hex_fields};
 
-/// From 6.28 on, two ends also swap a C structure whose size depends on the build. They skip that for us.
+/// From 6.28 on, two ends also swap a C structure whose size depends on the build. 6.29 skips that for this version.
 const VERSION: &[u8; 5] = b"6.24\0";
 const OLDEST_VERSION: f64 = 5.70;
+/// Release 26.01.5, which swaps that structure with any peer.
+const STUBBORN_VERSION: &str = "6.28";
+/// From here on, a record that is not text has 8 more bytes before its GID.
+const LONG_RECORDS_VERSION: f64 = 6.29;
 const VERSION_BYTES: usize = 16;
 /// After the version's NUL, where perftest sends zeroes and reads nothing: the terms follow.
 const WITH_TERMS: u8 = b'M';
@@ -52,18 +57,48 @@ impl Record {
         let widths = [&[4, 4, 6, 6, 8, 16], gid_widths, &[8]].concat();
         let parse = || -> Result<Self> {
             let fields = hex_fields(text.trim_end_matches(['\0', ':']), &widths)?;
-            ensure!((u128::from(!has_gid)..=0xbfff).contains(&fields[0]), "its LID is no port's");
-            Ok(Self {
-                lid: fields[0] as u16,
-                reads: u8::try_from(fields[1]).context("it serves too many reads")?,
-                qpn: Qpn::new(fields[2] as u32)?,
-                psn: fields[3] as u32,
-                buffer: RemoteAddress { key: fields[4] as u32, address: fields[5] as u64 },
-                gid: has_gid.then(|| Gid(std::array::from_fn(|index| fields[6 + index] as u8))),
-                srqn: Srqn::new(fields[fields.len() - 1] as u32)?,
-            })
+            Self::from_fields(&fields, has_gid)
         };
         parse().with_context(|| format!("the peer sent {text:?} for a QP; do both ends have the same flags?"))
+    }
+
+    /// In the order of the text, with a field for each byte of the GID.
+    fn from_fields(fields: &[u128], has_gid: bool) -> Result<Self> {
+        let last_lid = if fields[2] == u128::from(Qpn::MULTICAST.get()) { 0xfffe } else { 0xbfff };
+        ensure!((u128::from(!has_gid)..=last_lid).contains(&fields[0]), "its LID is no port's");
+        Ok(Self {
+            lid: fields[0] as u16,
+            reads: u8::try_from(fields[1]).context("it serves too many reads")?,
+            qpn: Qpn::new(fields[2] as u32)?,
+            psn: fields[3] as u32,
+            buffer: RemoteAddress { key: fields[4] as u32, address: fields[5] as u64 },
+            gid: has_gid.then(|| Gid(std::array::from_fn(|index| fields[6 + index] as u8))),
+            srqn: Srqn::new(fields[fields.len() - 1] as u32)?,
+        })
+    }
+
+    /// As it goes through the connection manager: perftest's own structure, big-endian, with `gap` bytes after the address.
+    fn pack(&self, gap: usize) -> Vec<u8> {
+        let Self { lid, reads, qpn, psn, buffer: RemoteAddress { address, key }, gid, srqn } = *self;
+        let head = [lid.into(), reads.into(), qpn.get(), psn, key, 0].map(u32::to_be_bytes).concat();
+        let tail = [srqn.get(), 0].map(u32::to_be_bytes).concat();
+        [&head[..], &address.to_be_bytes(), &vec![0; gap], &gid.unwrap_or_default().0, &tail].concat()
+    }
+
+    /// `bytes` are as many as [`Record::pack`] gives.
+    fn unpack(bytes: &[u8], has_gid: bool) -> Result<Self> {
+        let number = |at: usize, len: usize| {
+            bytes[at..][..len].iter().fold(0, |number, &byte| number << 8 | u128::from(byte))
+        };
+        let gid = bytes.len() - 24;
+        let places = [0, 4, 8, 12, 16]
+            .map(|at| (at, 4))
+            .into_iter()
+            .chain([(24, 8)])
+            .chain((gid..gid + 16).map(|at| (at, 1)));
+        let fields: Vec<_> = places.chain([(gid + 16, 4)]).map(|(at, len)| number(at, len)).collect();
+        Self::from_fields(&fields, has_gid)
+            .context("the peer's record of a QP makes no sense; do both ends have the same flags?")
     }
 }
 
@@ -79,22 +114,29 @@ impl fmt::Display for Record {
 }
 
 /// The flags that must agree, and this end's value of each. perftest compares none, and hangs.
-pub(super) fn terms(plan: &Plan, has_gid: bool, gbits: bool) -> [(&'static str, String); 9] {
+pub(super) fn terms(plan: &Plan, link: &Link, gbits: bool) -> [(&'static str, String); 10] {
     let switch = |is_on| if is_on { "on" } else { "off" }.to_owned();
     let length = match plan.length {
         Length::Messages(count) => count.to_string(),
+        Length::Time { .. } if plan.is_endless => "--run_infinitely".into(),
         Length::Time { whole, .. } => format!("{whole:?}"),
     };
     [
         ("the test", name(plan.test)),
-        ("--connection", name(plan.connection)),
+        ("--connection", if plan.group.is_some() { "UD with --mcg".into() } else { name(plan.connection) }),
         ("--size or --all", if plan.is_sweep { "all".into() } else { plan.largest().to_string() }),
         ("--iters or --duration", length),
         ("--qp", plan.qps.to_string()),
         ("--bidirectional", switch(plan.bidirectional)),
-        ("--gid-index", switch(has_gid)),
+        (
+            "--gid-index",
+            link.roce
+                .as_ref()
+                .map_or(switch(link.gid().is_some()), |roce| format!("of RoCE v{}", roce.roce_version)),
+        ),
         ("--report_gbits", switch(gbits)),
         ("--verify", switch(plan.verify)),
+        ("--repeat", plan.repeats.to_string()),
     ]
 }
 
@@ -106,9 +148,14 @@ fn digest(value: &str) -> u8 {
 pub(super) struct Exchange<'a> {
     pub(super) peer: &'a mut Peer,
     pub(super) side: Side,
+    version: f64,
 }
 
-impl Exchange<'_> {
+impl<'a> Exchange<'a> {
+    pub(super) fn new(peer: &'a mut Peer, side: Side) -> Self {
+        Self { peer, side, version: OLDEST_VERSION }
+    }
+
     fn swap(&mut self, ours: &[u8], what: &str) -> Result<Vec<u8>> {
         if self.side == Side::Client {
             self.peer.send(ours)?;
@@ -133,7 +180,10 @@ impl Exchange<'_> {
 
         let text = String::from_utf8_lossy(theirs.split(|&byte| byte == 0).next().unwrap_or_default());
         match text.parse::<f64>() {
-            Ok(version) if version >= OLDEST_VERSION => {}
+            Ok(_) if text == STUBBORN_VERSION => bail!(
+                "the peer is perftest {text} (release 26.01.5), which works only with its own build; use 25.10 or earlier, or 26.04 or later"
+            ),
+            Ok(version) if version >= OLDEST_VERSION => self.version = version,
             Ok(_) => bail!("the peer is perftest {text}, but {OLDEST_VERSION:.2} is the oldest that works"),
             Err(_) => bail!("the peer is no perftest: it sent {text:?} for its version"),
         }
@@ -167,7 +217,14 @@ impl Exchange<'_> {
 
     /// The length is not negotiated: the peer's records are as long as ours.
     pub(super) fn records(&mut self, ours: &[Record]) -> Result<Vec<Record>> {
+        let gap = if self.version >= LONG_RECORDS_VERSION { 8 } else { 0 };
         let swap = |record: &Record| {
+            if self.peer.is_over_cm() {
+                return Record::unpack(
+                    &self.swap(&record.pack(gap), "the record of a QP")?,
+                    record.gid.is_some(),
+                );
+            }
             let theirs = self.swap(&record.encode(), "the record of a QP")?;
             Record::decode(&theirs, record.gid.is_some())
         };
@@ -213,6 +270,18 @@ mod tests {
         assert_eq!(global.encode().len(), 108);
         assert_eq!(Record::decode(&global.encode(), true).unwrap(), global);
         assert!(Record::decode(&global.encode()[..59], false).is_err());
+    }
+
+    #[test]
+    fn packed_records_have_the_offsets_of_perftests_two_structures() {
+        let record =
+            Record { gid: Some(Gid([0xee; 16])), ..Record::decode(PLAIN.as_bytes(), false).unwrap() };
+        let head = "00000002 00000010 00000a41 003b9ac9 88010100 00000000 00007f1234560000";
+        for (gap, zeroes) in [(0, ""), (8, "0000000000000000")] {
+            let expected = format!("{head}{zeroes}{}00000041 00000000", "ee".repeat(16)).replace(' ', "");
+            assert_eq!(hex::encode(record.pack(gap)), expected);
+            assert_eq!(Record::unpack(&record.pack(gap), true).unwrap(), record);
+        }
     }
 
     proptest! {

@@ -6,8 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ValueEnum, value_parser};
-use mlx4_vfio::Mtu;
+use mlx4_vfio::{Gid, Mtu};
 
+use super::multicast::parse_group;
 use crate::card::CardArgs;
 use crate::card::link::{LinkArgs, parse_mtu};
 use crate::machine::Cores;
@@ -60,15 +61,18 @@ pub(super) fn name(value: impl ValueEnum) -> String {
 }
 
 #[derive(clap::Args)]
-#[command(args_override_self = true, version)]
+#[command(args_override_self = true, infer_long_args = true, version)]
 pub struct Args {
     /// Which of perftest's tests
     pub(super) test: Test,
     #[command(flatten)]
     pub(super) peer: PeerArgs,
     /// Run both ends on one port of one card
-    #[arg(long, conflicts_with_all = ["host", "ipoib", "bind_source_ip"])]
+    #[arg(long, conflicts_with_all = ["host", "ipoib", "bind_source_ip", "over_cm"])]
     pub(super) loopback: bool,
+    /// Carry the exchange through the fabric's connection manager, not TCP. HOST is then the server's IPoIB address or GID
+    #[arg(short = 'z', long = "comm_rdma_cm")]
+    pub(super) over_cm: bool,
     #[command(flatten)]
     pub(super) work: Work,
     #[command(flatten)]
@@ -107,6 +111,18 @@ pub(super) struct Work {
     /// Leave this much of each end of --duration unmeasured [default: a quarter]
     #[arg(short = 'f', long, value_name = "SECONDS", requires = "duration")]
     pub(super) margin: Option<u32>,
+    /// Give the bandwidth every --duration, or every 5 s, until Ctrl-C
+    #[arg(long = "run_infinitely", conflicts_with_all = ["all", "events", "verify", "repeat"])]
+    pub(super) endless: bool,
+    /// Run the whole test N times, each on a new connection, and give medians and ranges. A stock peer runs in a loop
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1000))]
+    pub(super) repeat: u32,
+    /// Send to a multicast group, over UD
+    #[arg(short = 'g', long, conflicts_with = "bidirectional")]
+    pub(super) mcg: bool,
+    /// That group, as 16 numbers with colons between them, or as a GID
+    #[arg(short = 'M', long = "MGID", value_name = "GROUP", requires = "mcg", value_parser = parse_group)]
+    pub(super) group: Option<Gid>,
     /// Measure bandwidth both ways at once
     #[arg(short, long)]
     pub(super) bidirectional: bool,
@@ -127,7 +143,7 @@ pub(super) struct Queues {
     /// Requests that each QP may have outstanding [default: 128, or 1 for latency]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..))]
     pub(super) tx_depth: Option<u32>,
-    /// Receives that stay posted [default: 512; on UC and UD, --iters up to 16000]
+    /// Receives that stay posted [default: 512; on UC and UD without --duration, --iters up to 16000]
     #[arg(short, long, value_parser = value_parser!(u32).range(1..))]
     pub(super) rx_depth: Option<u32>,
     /// Requests to each doorbell
@@ -139,9 +155,12 @@ pub(super) struct Queues {
     /// The largest message that goes inline [default: 0; for latency 236 send, 220 write, 188 UD]
     #[arg(short = 'I', long = "inline_size", value_name = "BYTES")]
     pub(super) inline_size: Option<u32>,
-    /// Reads or atomics that a QP serves at once [default: 16]
-    #[arg(short, long, value_parser = value_parser!(u8).range(1..=16))]
-    pub(super) outs: Option<u8>,
+    /// Reads or atomics that a QP serves at once. More than the card allows is lowered [default: 16]
+    #[arg(short, long, value_parser = value_parser!(u32).range(1..))]
+    pub(super) outs: Option<u32>,
+    /// Register a region for each QP, and not one for all
+    #[arg(long = "mr_per_qp")]
+    pub(super) mr_per_qp: bool,
     /// Receive from one SRQ for each thread, as XRC always does
     #[arg(long)]
     pub(super) use_srq: bool,
@@ -157,12 +176,18 @@ pub(super) struct Queues {
     /// Fail unless the buffers are on reserved huge pages. They are used wherever there are any
     #[arg(long = "use_hugepages")]
     pub(super) use_hugepages: bool,
+    /// Accepted for perftest's sake: there is one way to post here
+    #[arg(long = "use_old_post_send")]
+    old_post_send: bool,
+    /// Accepted for perftest's sake: no region here asks for relaxed ordering
+    #[arg(long = "disable_pcie_relaxed")]
+    strict_ordering: bool,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "The path")]
 pub(super) struct PathFlags {
-    /// The MTU in bytes; the smaller of the two ends' wins [default: the link's, up to 2048]
+    /// The MTU in bytes; the link's or the peer's wins if that is smaller [default: the link's, up to 2048]
     #[arg(short, long, value_parser = parse_mtu)]
     pub(super) mtu: Option<Mtu>,
     /// The service level
@@ -208,6 +233,9 @@ pub(super) struct Style {
     /// Add a column for the CPU cycles that a message takes, apart from waiting
     #[arg(long = "cpu_cycles")]
     pub(super) cpu_cycles: bool,
+    /// With --duration, add a column for the host's user time, as a share of its user and idle time
+    #[arg(long = "cpu_util")]
+    pub(super) cpu_util: bool,
     /// Print only this average
     #[arg(long = "output", conflicts_with = "json")]
     pub(super) only: Option<Figure>,
@@ -238,15 +266,9 @@ pub fn arguments() -> Vec<OsString> {
 }
 
 /// Flags of perftest that are missing here, and what to do without them.
-const MISSING: [(&[&str], &str); 7] = [
-    (
-        &["-R", "--rdma_cm", "-z", "--comm_rdma_cm", "-T", "--tos"],
-        "leave it out at both ends, to connect over TCP",
-    ),
-    (&["-g", "--mcg", "-M", "--MGID"], "there is no multicast test"),
+const MISSING: [(&[&str], &str); 4] = [
+    (&["-R", "--rdma_cm", "-T", "--tos"], "leave it out at both ends, or use -z, which needs no TCP either"),
     (&["-O", "--dualport", "--report-per-port"], "measure one port at a time, with -i"),
-    (&["--run_infinitely"], "use --duration"),
-    (&["--cpu_util"], "--cpu_cycles gives the cost of a message"),
     (&["--numa_node", "--disable_numa", "--cpu_id"], "use --pin_cores"),
     (&["--data_validation"], "use --verify"),
 ];
@@ -258,7 +280,17 @@ pub fn explain(error: clap::Error) -> clap::Error {
     else {
         return error;
     };
-    let known = MISSING.iter().find(|(flags, _)| flags.contains(&flag.as_str()));
+    let command = <Args as clap::Args>::augment_args(clap::Command::new("bench"));
+    let longs = command.get_arguments().filter_map(|arg| Some(format!("--{}", arg.get_long()?)));
+    let is_meant = |name: &str| name == flag || flag.starts_with("--") && name.starts_with(&flag);
+    let meant: Vec<_> = longs.filter(|name| is_meant(name)).collect();
+    if meant.len() > 1 {
+        return clap::Error::raw(
+            ErrorKind::UnknownArgument,
+            format!("{flag} is ambiguous: it starts {}\n", meant.join(" and ")),
+        );
+    }
+    let known = MISSING.iter().find(|(flags, _)| flags.iter().copied().any(is_meant));
     let advice = known.map_or("--help lists the flags of perftest that it has", |(_, advice)| advice);
     clap::Error::raw(ErrorKind::UnknownArgument, format!("mlx4ctl bench has no flag {flag}; {advice}\n"))
 }

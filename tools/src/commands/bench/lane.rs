@@ -7,7 +7,7 @@ use mlx4_vfio::{
     Completion, CompletionQueue, Device, Operation, ProtectionDomain, Srq, SrqConfig, XrcDomain,
 };
 
-use super::buffers::{Layout, Rotor, check_counter, header_bytes};
+use super::buffers::{Layout, Memory, Rotor, check_counter, header_bytes};
 use super::channel::{Base, Channel, receive_depth, split_token, token};
 use super::exchange::Cycle;
 use super::plan::{Plan, Side, Verb};
@@ -43,9 +43,9 @@ impl<'a> Lane<'a> {
         plan: &'a Plan,
         side: Side,
         cycle: Cycle,
-        count: u32,
+        memories: Vec<Memory>,
     ) -> Result<Self> {
-        let depth = receive_depth(plan, side);
+        let (depth, count) = (receive_depth(plan, side), memories.len() as u32);
         let entries = count * plan.tx_depth + if plan.use_srq { depth } else { count * depth };
         let limit = device.capabilities().max_cq_capacity;
         ensure!(
@@ -58,7 +58,10 @@ impl<'a> Lane<'a> {
             None => plan.use_srq.then(|| Srq::new(pd, &cq, SrqConfig::new(depth))).transpose()?,
         };
         let (base, layout) = (Base { pd, domain, cq: &cq, srq: srq.as_ref() }, Layout::new(plan, cycle));
-        let channels = (0..count).map(|_| Channel::new(&base, plan, side, &layout)).collect::<Result<_>>()?;
+        let channels = memories
+            .into_iter()
+            .map(|memory| Channel::new(&base, plan, side, memory))
+            .collect::<Result<_>>()?;
         let receives = layout.landings(plan, plan.sizes[0]);
         Ok(Self { plan, side, channels, srq, layout, cq, receives })
     }

@@ -13,6 +13,7 @@ mod exchange;
 mod flags;
 mod lane;
 mod latency;
+mod multicast;
 mod plan;
 mod session;
 mod sheet;
@@ -23,57 +24,66 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 pub use flags::{Args, arguments, explain};
-use mlx4_vfio::{Device, Locator};
+use mlx4_fabric::sa::SubnetAdmin;
+use mlx4_vfio::{Device, Locator, Mtu};
 
-use crate::card::link::Link;
+use crate::card::link::{Activation, Link};
 use crate::machine::{Cores, pin_to};
 use crate::peer::{Meeting, Peer};
 use crate::results::{Recorder, System};
-use crate::terminal::Usage;
+use crate::terminal::{Usage, say};
 use crew::Crew;
 use flags::Connection;
 use plan::{Plan, Side};
+use session::Way;
 use sheet::Sheet;
 use watch::Clock;
+
+/// What perftest uses on a ConnectX-3 unless told otherwise.
+const DEFAULT_MTU: Mtu = Mtu::Bytes2048;
 
 pub fn run(args: &Args) -> Result<()> {
     let (plan, ends) = (Plan::new(args)?, 1 + u8::from(args.loopback));
     let (recorder, locator) = (Recorder::new(&args.output)?, args.card.locator()?);
     let cores = choose_cores(args, &locator, plan.threads * u32::from(ends))?;
-    let meeting = (!args.loopback).then(|| args.peer.prepare(&locator)).transpose()?;
-    let clock = Clock::new();
+    let prepare = || if args.over_cm { args.peer.prepare_for_cm() } else { args.peer.prepare(&locator) };
+    let meeting = (!args.loopback).then(prepare).transpose()?;
+    let (clock, port) = (Clock::new(), args.link.like_perftest(args.work.mcg));
+    if args.style.cpu_util && plan.length.count().is_some() {
+        say("note: --cpu_util shows nothing without --duration");
+    }
 
     let mut document = None;
-    let outcome = args.card.with_management(meeting.as_ref().is_some_and(Meeting::needs_management)).run(
+    let needs_management = args.work.mcg || meeting.as_ref().is_some_and(Meeting::needs_management);
+    let outcome = args.card.with_management(needs_management).run(
         |least| plan.profile(least),
         |device, origin| {
+            let mut plan = plan.clone();
+            plan.lower_reads(args.queues.outs, device.capabilities());
             plan.check_limits(device.capabilities())?;
             plan.check_memory(ends)?;
             let (peer, link) = match &meeting {
                 Some(meeting) => {
-                    args.link.advertise(device, plan.connection == Connection::Ud)?;
-                    let (peer, link) = meeting.meet_and_link(device, origin.model, &args.link)?;
+                    port.advertise(device, plan.connection == Connection::Ud)?;
+                    let (peer, link) = meeting.meet_and_link(device, origin.model, &port)?;
                     (Some(peer), link)
                 }
-                None => (None, args.link.bring_up(device, origin.model, 1)?),
+                None => (None, port.bring_up(device, origin.model, 1)?),
             };
-            let stage = Stage {
-                args,
-                plan: &plan,
-                device,
-                on_model: origin.model,
-                clock: &clock,
-                link: &link,
-                cores,
+            let admin = match peer.as_ref().and_then(Peer::admin) {
+                None if args.work.mcg && link.activation == Activation::SubnetManager => {
+                    Some(SubnetAdmin::new(device, link.port)?)
+                }
+                admin => admin.cloned(),
             };
+            let way = Way { link: &link, mtu: choose_mtu(args.path.mtu, &link), admin };
+            let stage =
+                Stage { args, plan: &plan, device, on_model: origin.model, clock: &clock, way, cores };
             let mut sheet =
                 Sheet::new(args, &clock, &link, &recorder, System::new(origin, &locator, &args.card));
-            let outcome = match peer {
-                Some(mut peer) => {
-                    let side = if args.peer.is_server() { Side::Server } else { Side::Client };
-                    stage.play(&mut peer, side, Some(&mut sheet))
-                }
-                None => stage.play_both(&mut sheet),
+            let outcome = match meeting.as_ref().zip(peer) {
+                Some((meeting, peer)) => stage.play_with(meeting, peer, &mut sheet),
+                None => (0..plan.repeats).try_for_each(|_| stage.play_both(&mut sheet)),
             };
             let outcome = link.explain(device, outcome);
             document = Some(sheet.document());
@@ -81,6 +91,17 @@ pub fn run(args: &Args) -> Result<()> {
         },
     );
     recorder.finish(document, outcome)
+}
+
+fn choose_mtu(asked: Option<Mtu>, link: &Link) -> Mtu {
+    if let Some(asked) = asked.filter(|&asked| asked > link.mtu) {
+        say(format_args!(
+            "note: --mtu is {}, but the link's is {1}, so it is {1}",
+            asked.bytes(),
+            link.mtu.bytes()
+        ));
+    }
+    asked.unwrap_or(DEFAULT_MTU).min(link.mtu)
 }
 
 /// The cores for timed threads; none if they are to float.
@@ -109,13 +130,13 @@ struct Stage<'a> {
     device: &'a Device,
     on_model: bool,
     clock: &'a Clock,
-    link: &'a Link,
+    way: Way<'a>,
     cores: Vec<usize>,
 }
 
 impl Stage<'_> {
     fn play(&self, peer: &mut Peer, side: Side, sheet: Option<&mut Sheet<'_>>) -> Result<()> {
-        let Self { args, plan, device, on_model, clock, link, .. } = *self;
+        let Self { args, plan, device, on_model, clock, .. } = *self;
         let threads = plan.threads as usize;
         let skipped = if args.loopback && side == Side::Server { threads } else { 0 };
         let cores = self.cores.iter().copied().skip(skipped).take(threads).collect();
@@ -127,7 +148,16 @@ impl Stage<'_> {
             timeout: args.peer.timeout(),
             peer_is_ahead: false.into(),
         };
-        session::run(args, plan.clone(), (&crew, link), (peer, side), sheet)
+        session::run(args, plan.clone(), (&crew, &self.way), (peer, side), sheet)
+    }
+
+    fn play_with(&self, meeting: &Meeting, mut peer: Peer, sheet: &mut Sheet<'_>) -> Result<()> {
+        let side = if self.args.peer.is_server() { Side::Server } else { Side::Client };
+        for _ in 1..self.plan.repeats {
+            self.play(&mut peer, side, Some(sheet))?;
+            peer = meeting.meet_again(self.device, peer)?;
+        }
+        self.play(&mut peer, side, Some(sheet))
     }
 
     fn play_both(&self, sheet: &mut Sheet<'_>) -> Result<()> {

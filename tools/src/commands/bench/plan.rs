@@ -3,15 +3,20 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use mlx4_vfio::{Capabilities, Mtu, Profile};
+use mlx4_vfio::{Capabilities, Gid, Mtu, Profile};
 
 use super::flags::{Args, Atomic, Connection, Figure, Test, name};
+use super::multicast::DEFAULT_GROUP;
 use crate::machine::{pinned_for, require_memory};
-use crate::terminal::Usage;
+use crate::terminal::{Usage, say};
 
 const LARGEST_OF_ALL: u32 = 8 << 20;
 /// The search for the peak keeps a time for each request, so perftest gives it up beyond this.
 const MAX_ITERATIONS_WITH_PEAK: u32 = 20_000;
+/// How often an endless run reports, unless told otherwise.
+const PERIOD_SECONDS: u32 = 5;
+/// What Linux's profile, and ours, has room for on each QP.
+const MAX_READS: u32 = 16;
 /// To be verified, each message in flight needs a buffer of its own. A queue's take at most this.
 const VERIFIED_BYTES: u32 = 128 << 20;
 
@@ -54,7 +59,14 @@ pub(super) struct Plan {
     /// In rising order.
     pub(super) sizes: Vec<u32>,
     pub(super) is_sweep: bool,
+    /// Whether the user chose the size.
+    is_sized: bool,
     pub(super) length: Length,
+    /// Then `length` is the time between two results.
+    pub(super) is_endless: bool,
+    pub(super) repeats: u32,
+    /// The multicast group that the server is in.
+    pub(super) group: Option<Gid>,
     pub(super) bidirectional: bool,
     pub(super) qps: u32,
     pub(super) threads: u32,
@@ -65,6 +77,7 @@ pub(super) struct Plan {
     pub(super) inline: u32,
     pub(super) reads: u8,
     pub(super) use_srq: bool,
+    pub(super) mr_per_qp: bool,
     pub(super) events: bool,
     pub(super) verify: bool,
     pub(super) with_peak: bool,
@@ -89,7 +102,12 @@ impl Plan {
         };
         let largest = sizes[sizes.len() - 1];
         let iters = work.iters.unwrap_or(if *test == Test::WriteBw { 5000 } else { 1000 });
+        let connection = if work.mcg { Connection::Ud } else { work.connection };
         let length = match work.duration {
+            period if work.endless => Length::Time {
+                whole: Duration::from_secs(period.unwrap_or(PERIOD_SECONDS).into()),
+                margin: Duration::ZERO,
+            },
             Some(whole) => Length::Time {
                 whole: Duration::from_secs(whole.into()),
                 margin: Duration::from_secs(work.margin.unwrap_or(whole / 4).into()),
@@ -97,14 +115,19 @@ impl Plan {
             None => Length::Messages(iters.into()),
         };
 
-        let (is_datagram, post_list) = (work.connection == Connection::Ud, queues.post_list);
-        let mut deepest = if work.duration.is_some() { u32::MAX } else { iters };
+        let (is_datagram, post_list) = (connection == Connection::Ud, queues.post_list);
+        let is_timed = length.count().is_none();
+        let mut deepest = if is_timed { u32::MAX } else { iters };
         if work.verify && !is_datagram {
             deepest = deepest.min((VERIFIED_BYTES / largest).max(post_list));
         }
         let tx_depth = queues.tx_depth.unwrap_or(if is_latency { 1 } else { 128 }).min(deepest);
-        let is_lossy = is_datagram || work.connection == Connection::Uc;
-        let rx_depth = queues.rx_depth.unwrap_or(if is_lossy { iters.min(16000) } else { 512 }).min(deepest);
+        // Without retries, perftest posts a receive for each message that it knows will come.
+        let holds_all = (is_datagram || connection == Connection::Uc) && !is_timed;
+        let rx_depth = match queues.rx_depth {
+            _ if holds_all && queues.use_srq && iters <= 100 && !work.verify => 100,
+            given => given.unwrap_or(if holds_all { iters.min(16000) } else { 512 }).min(deepest),
+        };
         let cq_mod = match queues.cq_mod {
             _ if is_latency && verb != Verb::Send => 1,
             Some(given) => given,
@@ -122,10 +145,14 @@ impl Plan {
             test: *test,
             verb,
             is_latency,
-            connection: work.connection,
+            connection,
             sizes,
             is_sweep: work.all,
+            is_sized: work.size.is_some() && !work.all,
             length,
+            is_endless: work.endless,
+            repeats: work.repeat,
+            group: work.mcg.then(|| work.group.unwrap_or(DEFAULT_GROUP)),
             bidirectional: work.bidirectional,
             qps: work.qp.unwrap_or(queues.threads),
             threads: queues.threads,
@@ -134,11 +161,16 @@ impl Plan {
             post_list,
             cq_mod: cq_mod.min(tx_depth),
             inline: queues.inline_size.unwrap_or(inline),
-            reads: queues.outs.unwrap_or(if matches!(verb, Verb::Send | Verb::Write) { 1 } else { 16 }),
-            use_srq: queues.use_srq || work.connection == Connection::Xrc,
+            reads: if matches!(verb, Verb::Send | Verb::Write) {
+                1
+            } else {
+                queues.outs.unwrap_or(MAX_READS).min(MAX_READS) as u8
+            },
+            use_srq: queues.use_srq || connection == Connection::Xrc,
+            mr_per_qp: queues.mr_per_qp,
             events: queues.events,
             verify: work.verify,
-            with_peak: !args.style.no_peak && work.duration.is_none() && iters <= MAX_ITERATIONS_WITH_PEAK,
+            with_peak: !args.style.no_peak && !is_timed && iters <= MAX_ITERATIONS_WITH_PEAK,
         };
         plan.check_numbers().map(|()| plan)
     }
@@ -147,6 +179,10 @@ impl Plan {
         let Self { post_list, tx_depth, cq_mod, qps, threads, .. } = *self;
         let problem = match self.length {
             _ if threads > qps => format!("--threads is {threads}, but --qp gives them only {qps} QPs"),
+            _ if self.group.is_some() && qps > 1 => "--mcg has only one QP".into(),
+            _ if self.is_endless && self.bidirectional && self.verb == Verb::Send => {
+                "send_bw has no --run_infinitely with --bidirectional".into()
+            }
             _ if post_list > tx_depth => {
                 format!("--post_list is {post_list}, but --tx-depth only {tx_depth}")
             }
@@ -173,12 +209,37 @@ impl Plan {
         self.length.count().map(|count| count * u64::from(self.qps))
     }
 
-    /// A datagram is one packet.
-    pub(super) fn fit(&mut self, mtu: Mtu) {
-        if self.connection == Connection::Ud {
-            self.sizes.iter_mut().for_each(|size| *size = mtu.bytes().min(*size));
+    /// A datagram is one packet. Says whether the default size, or the sweep, was cut to that.
+    pub(super) fn fit(&mut self, mtu: Mtu) -> Result<bool> {
+        let (size, mtu) = (self.largest(), mtu.bytes());
+        let is_cut = self.connection == Connection::Ud && size > mtu;
+        if is_cut {
+            ensure!(
+                !self.is_sized,
+                "--size is {size}, but a UD message is one packet, and the MTU is {mtu}; lower --size, or raise --mtu"
+            );
+            self.sizes.iter_mut().for_each(|size| *size = mtu.min(*size));
             self.sizes.dedup();
         }
+        Ok(is_cut)
+    }
+
+    /// As perftest does with `asked`, the value of `--outs`.
+    pub(super) fn lower_reads(&mut self, asked: Option<u32>, caps: &Capabilities) {
+        self.reads = u32::from(self.reads).min(caps.max_requester_reads).min(caps.max_responder_reads) as u8;
+        if let Some(asked) = asked.filter(|&asked| asked > self.reads.into()) {
+            say(format_args!(
+                "note: --outs is {asked}, but the card's limit is {0}, so it is {0}",
+                self.reads
+            ));
+        }
+    }
+
+    /// Each end of a rally has its own group, so that neither hears itself.
+    pub(super) fn group_of(&self, side: Side) -> Option<Gid> {
+        let Gid(mut group) = self.group.filter(|_| self.responds(side))?;
+        group[15] = group[15].wrapping_add((side == Side::Client).into());
+        Some(Gid(group))
     }
 
     pub(super) fn is_lossy(&self) -> bool {
@@ -271,6 +332,8 @@ fn check_flags(args: &Args, verb: Verb, is_latency: bool) -> Result<(), Usage> {
     let flags = [
         ("--connection UC", work.connection == Connection::Uc, has_payload),
         ("--connection UD", work.connection == Connection::Ud, verb == Verb::Send),
+        ("--mcg", work.mcg, verb == Verb::Send),
+        ("--run_infinitely", work.endless, !is_latency),
         ("--size", work.size.is_some_and(|size| size != 8), !is_atomic),
         ("--all", work.all, !is_atomic),
         ("--atomic_type", work.atomic_type.is_some(), is_atomic),

@@ -4,26 +4,36 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use mlx4_vfio::{Device, Mtu, ProtectionDomain, QpAttributes, Srqn};
+use mlx4_fabric::sa::SubnetAdmin;
+use mlx4_vfio::{Device, Mtu, ProtectionDomain, QpAttributes, Qpn, Srqn};
 
 use super::bandwidth::{self, Tally};
-use super::buffers::remote_access;
+use super::buffers::{Layout, Memory, remote_access};
 use super::crew::Crew;
 use super::exchange::{Cycle, Exchange, Record, terms};
 use super::flags::{Args, Connection};
 use super::lane::Lane;
 use super::latency::{self, Samples};
+use super::multicast::Groups;
 use super::plan::{Plan, Side, Verb};
 use super::sheet::{Flight, Sheet};
 use super::statistics::Rates;
 use crate::card::link::Link;
+use crate::hung_up::HungUp;
 use crate::peer::{Peer, Sign};
 use crate::terminal::check_interrupt;
 
-/// What perftest uses on a ConnectX-3 unless told otherwise.
-const DEFAULT_MTU: Mtu = Mtu::Bytes2048;
 /// How long a silence ends the wait for unreliable messages, once the peer has moved on, and in any case.
 const STRAGGLERS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(10)];
+
+/// The port, as a test uses it.
+pub(super) struct Way<'a> {
+    pub(super) link: &'a Link,
+    /// The largest that this end will take.
+    pub(super) mtu: Mtu,
+    /// For a multicast test on a fabric with a manager.
+    pub(super) admin: Option<SubnetAdmin>,
+}
 
 pub(super) struct Session<'a> {
     args: &'a Args,
@@ -31,6 +41,7 @@ pub(super) struct Session<'a> {
     crew: &'a Crew<'a>,
     exchange: Exchange<'a>,
     lanes: Vec<Lane<'a>>,
+    groups: Groups<'a>,
     /// In perftest's order: with pairs, all initiators and then all targets.
     ours: Vec<Record>,
     theirs: Vec<Record>,
@@ -40,31 +51,31 @@ pub(super) struct Session<'a> {
 pub(super) fn run(
     args: &Args,
     mut plan: Plan,
-    (crew, link): (&Crew<'_>, &Link),
+    (crew, way): (&Crew<'_>, &Way<'_>),
     (peer, side): (&mut Peer, Side),
     mut sheet: Option<&mut Sheet<'_>>,
 ) -> Result<()> {
-    let mut exchange = Exchange { peer, side };
-    let is_ours = exchange.greet(&terms(&plan, link.gid().is_some(), args.style.gbits))?;
+    let mut exchange = Exchange::new(peer, side);
+    let is_ours = exchange.greet(&terms(&plan, way.link, args.style.gbits))?;
     ensure!(
         is_ours || !plan.verify,
         "--verify needs mlx4ctl at both ends, since perftest sends no known payload"
     );
     let cycle = exchange.cycle()?;
-    let mtu = exchange.mtu(link.check_mtu(args.path.mtu.unwrap_or(link.mtu.min(DEFAULT_MTU)))?)?;
-    plan.fit(mtu);
+    let mtu = exchange.mtu(way.mtu)?;
+    let is_cut = plan.fit(mtu)?;
 
-    let (lanes, ours, theirs) = Default::default();
-    let mut session = Session { args, plan: &plan, crew, exchange, lanes, ours, theirs };
-    session.connect(link, cycle, mtu)?;
+    let ((lanes, ours, theirs), groups) = (Default::default(), Groups::new(way.admin.as_ref()));
+    let mut session = Session { args, plan: &plan, crew, exchange, lanes, groups, ours, theirs };
+    session.connect(way.link, cycle, mtu)?;
     if let Some(sheet) = &mut sheet {
-        sheet.begin(&plan, mtu, crew, [&session.ours, &session.theirs])?;
+        sheet.begin(&plan, (mtu, is_cut), crew, [&session.ours, &session.theirs])?;
     }
     let mut report = |size, flight| sheet.as_mut().map_or(Ok(()), |sheet| sheet.add(&plan, size, flight));
     // The last size counts only if the peer stays to the end.
     let mut last = None;
     let mut report_or_hold = |size, flight| {
-        if size != plan.largest() {
+        if size != plan.largest() || plan.is_endless {
             return report(size, flight);
         }
         last = Some(flight);
@@ -72,10 +83,22 @@ pub(super) fn run(
     };
     let outcome = if plan.is_latency {
         session.latency(&mut report_or_hold)
+    } else if plan.is_endless {
+        session.endless(&mut report_or_hold)
     } else {
         session.bandwidth(&mut report_or_hold)
     };
-    crate::files::dump::witness(session.exchange.peer.explain(outcome))?;
+    let outcome = match session.exchange.peer.explain(outcome) {
+        // Ctrl-C is how an endless run ends, and its server learns of that as the client leaves.
+        Err(error)
+            if plan.is_endless
+                && (check_interrupt().is_err() || side == Side::Server && error.is::<HungUp>()) =>
+        {
+            Ok(())
+        }
+        outcome => outcome,
+    };
+    crate::files::dump::witness(outcome)?;
     last.map_or(Ok(()), |flight| report(plan.largest(), flight))
 }
 
@@ -90,6 +113,7 @@ impl<'a> Session<'a> {
         let (device, plan, flags) = (self.device(), self.plan, &self.args.path);
         let pd = device.protection_domain()?;
         let domain = (plan.connection == Connection::Xrc).then(|| device.xrc_domain()).transpose()?;
+        let mut memories = Memory::for_all(&pd, plan, &Layout::new(plan, cycle))?.into_iter();
         for thread in 0..plan.threads {
             let count = (plan.qps + plan.threads - 1 - thread) / plan.threads;
             self.lanes.push(Lane::new(
@@ -98,7 +122,7 @@ impl<'a> Session<'a> {
                 plan,
                 self.exchange.side,
                 cycle,
-                count,
+                memories.by_ref().take(count as usize).collect(),
             )?);
         }
 
@@ -113,11 +137,29 @@ impl<'a> Session<'a> {
                 }
             }
         }
+        let group = plan.group_of(self.exchange.side);
+        if let Some(group) = group {
+            self.ours[0] = Record {
+                lid: self.groups.join(group)?,
+                qpn: Qpn::MULTICAST,
+                gid: Some(group),
+                ..self.ours[0]
+            };
+        }
         if plan.is_latency && plan.verb != Verb::Send {
             self.exchange.records(&self.ours[..1])?;
         }
         self.theirs = self.exchange.records(&self.ours)?;
-        if !self.args.loopback {
+        let their_group = self.theirs[0].gid.filter(|gid| gid.is_multicast());
+        ensure!(
+            their_group.is_some() == (plan.group.is_some() && plan.requests(self.exchange.side)),
+            "only one end has --mcg"
+        );
+        if let Some(group) = their_group {
+            self.groups.join(group)?;
+            // Switches learn of a member a little after it has been admitted.
+            device.sleep(Duration::from_millis(50));
+        } else if !self.args.loopback {
             link.check_peer(self.theirs[0].lid, self.theirs[0].gid)?;
         }
 
@@ -129,6 +171,7 @@ impl<'a> Session<'a> {
                 path.global_route(link.route_to(gid)?.hop_limit(flags.hop_limit).traffic_class(flags.tclass));
         }
         self.connect_channels(&pd, path, halves)?;
+        group.map_or(Ok(()), |group| self.lanes[0].channels[0].attach(group))?;
         self.lanes.iter_mut().try_for_each(Lane::fill)?;
 
         if plan.verb == Verb::Send {
@@ -233,6 +276,26 @@ impl<'a> Session<'a> {
             self.exchange.results(plan.largest(), &last)?;
         }
         self.barrier()
+    }
+
+    /// The queues stay full from one period to the next, and the ends exchange nothing more.
+    fn endless(&mut self, report: &mut Report<'_>) -> Result<()> {
+        let (plan, size) = (self.plan, self.plan.largest());
+        self.lanes.iter_mut().for_each(|lane| lane.begin(size));
+        if plan.verb == Verb::Send {
+            self.barrier()?;
+        } else if !plan.requests(self.exchange.side) {
+            return self.await_client();
+        }
+        loop {
+            let tally = self.stream()?;
+            let rates = tally.rates(plan, self.crew.clock, size, self.args.style.unit().bytes_a_second());
+            // perftest takes the other direction to be as fast.
+            report(
+                size,
+                Flight::Bandwidth(if plan.bidirectional { rates.plus(rates) } else { rates }, Some(tally)),
+            )?;
+        }
     }
 
     fn stream(&mut self) -> Result<Tally> {

@@ -1,5 +1,6 @@
 //! What a test shows and saves: perftest's heading and columns, and the results document.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 
 use anyhow::{Context, Result, ensure};
@@ -14,6 +15,7 @@ use super::plan::{Length, Plan, Verb};
 use super::statistics::{Latencies, OUTLIERS, Rates};
 use super::watch::Clock;
 use crate::card::link::Link;
+use crate::machine::CpuTimes;
 use crate::results::{Bench, Body, Document, Recorder, Row, System, TestInfo, Unit};
 use crate::terminal::{print, say};
 
@@ -39,6 +41,10 @@ pub(super) struct Sheet<'a> {
     recorder: &'a Recorder,
     system: System,
     bench: Bench,
+    /// With `--repeat`, each size's place in the sweep, and its rows so far.
+    repeats: HashMap<u32, (usize, Vec<Row>)>,
+    /// When the size that is running began, if `--cpu_util` wants to know.
+    cpu_times: Option<CpuTimes>,
 }
 
 impl<'a> Sheet<'a> {
@@ -49,7 +55,16 @@ impl<'a> Sheet<'a> {
         recorder: &'a Recorder,
         system: System,
     ) -> Self {
-        Self { args, clock, link, recorder, system, bench: Bench::default() }
+        Self {
+            args,
+            clock,
+            link,
+            recorder,
+            system,
+            bench: Bench::default(),
+            repeats: HashMap::new(),
+            cpu_times: None,
+        }
     }
 
     fn show(&self, text: impl std::fmt::Display) -> Result<()> {
@@ -60,15 +75,19 @@ impl<'a> Sheet<'a> {
         Document::new(self.system.clone(), Body::Bench(self.bench.clone().into()))
     }
 
-    /// Once the queues exist.
+    /// Once the queues exist. `is_cut` says that the MTU has cut the sizes.
     pub(super) fn begin(
         &mut self,
         plan: &Plan,
-        mtu: Mtu,
+        (mtu, is_cut): (Mtu, bool),
         crew: &Crew<'_>,
         records: [&[Record]; 2],
     ) -> Result<()> {
         let Args { style, queues, .. } = self.args;
+        self.cpu_times = (style.cpu_util && plan.length.count().is_none()).then(CpuTimes::now).flatten();
+        if !self.bench.test_info.test.is_empty() {
+            return Ok(());
+        }
         let reserved_bytes = self.system.note_memory(crew.device);
         ensure!(
             reserved_bytes >= self.system.pinned_bytes / 2 || !queues.use_hugepages,
@@ -107,6 +126,12 @@ impl<'a> Sheet<'a> {
         for (end, records) in ["local", "remote"].into_iter().zip(records) {
             records.iter().try_for_each(|record| writeln!(text, " {end} address: {record}"))?;
         }
+        if is_cut {
+            let note =
+                format!("A UD message is one packet, so the largest size is the MTU, {} bytes.", mtu.bytes());
+            writeln!(text, " {note}")?;
+            style.only.inspect(|_| say(note));
+        }
         if self.system.origin.model {
             let caveat = "Each figure is the software model's, and not a card's.";
             writeln!(text, " {caveat}")?;
@@ -124,8 +149,9 @@ impl<'a> Sheet<'a> {
         };
         let manner = [(plan.bidirectional, "Bidirectional_"), (plan.post_list > 1, "Post_List_")];
         let manner: String = manner.into_iter().filter_map(|(holds, word)| holds.then_some(word)).collect();
+        let cast = if plan.group.is_some() { "Multicast_" } else { "" };
         TestInfo {
-            test: format!("{verb}_{manner}{}_Test", if plan.is_latency { "Latency" } else { "BW" }),
+            test: format!("{verb}_{manner}{}_{cast}Test", if plan.is_latency { "Latency" } else { "BW" }),
             device: self.system.origin.device.clone(),
             qps: plan.qps,
             transport: "IB".into(),
@@ -139,7 +165,11 @@ impl<'a> Sheet<'a> {
             link_type: if self.link.roce.is_some() { "Ethernet" } else { "IB" }.into(),
             inline: plan.inline,
             reads: plan.reads.into(),
+            gid_index: self.link.gid_index().map(i32::from),
+            service_level: self.args.path.sl,
+            mr_per_qp: plan.mr_per_qp,
             threads: plan.threads,
+            repeats: plan.repeats,
             events: plan.events,
             verified: plan.verify,
             loopback: self.args.loopback,
@@ -160,15 +190,20 @@ impl<'a> Sheet<'a> {
                  t_stdev[{time}]   99% percentile[{time}]   99.9% percentile[{time}] "
             ),
         };
+        let columns = columns + if self.cpu_times.is_some() { "    CPU_Util[%]" } else { "" };
         columns + if style.cpu_cycles { "   CPU[cycles/msg]" } else { "" }
     }
 
     /// Shows one size, and saves all so far.
     pub(super) fn add(&mut self, plan: &Plan, size: u32, flight: Flight) -> Result<()> {
-        let (row, mut line) = match flight {
+        let (mut row, mut line) = match flight {
             Flight::Bandwidth(rates, tally) => self.bandwidth_row(size, rates, tally),
             Flight::Latency(samples) => self.latency_row(plan, size, samples)?,
         };
+        if let Some((before, now)) = self.cpu_times.and_then(|before| Some((before, CpuTimes::now()?))) {
+            (row.cpu_util, self.cpu_times) = (Some(now.busy_since(before)), Some(now));
+            write!(line, "     {:<6.2}", now.busy_since(before))?;
+        }
         if self.args.style.cpu_cycles {
             write!(
                 line,
@@ -177,23 +212,47 @@ impl<'a> Sheet<'a> {
             )?;
         }
         self.show(format_args!("{line}{}", if self.system.origin.model { "  (model)" } else { "" }))?;
-        if let Some(figure) = self.args.style.only {
-            let value = match figure {
-                Figure::Bandwidth => row.average,
-                Figure::MessageRate => row.mpps,
-                Figure::Latency => row.t_avg,
-            };
-            print(format_args!("{:.6}", value.unwrap_or_default()))?;
-        }
         if let Some(lost) = row.lost.filter(|&lost| lost > 0) {
             say(format_args!("warning: {lost} messages of {size} bytes were lost, and are not counted"));
         }
-        self.bench.push(row);
-        self.recorder.save(&self.document())
+        if plan.repeats == 1 {
+            self.show_only(&row)?;
+            self.bench.push(row);
+        } else {
+            let (index, rows) = self.repeats.entry(size).or_insert((self.bench.sweep.len(), Vec::new()));
+            rows.push(row);
+            self.bench.put(*index, Row::median_of(rows));
+        }
+        self.recorder.save(|| self.document())
+    }
+
+    /// For `--output`.
+    fn show_only(&self, row: &Row) -> Result<()> {
+        let value = match self.args.style.only {
+            None => return Ok(()),
+            Some(Figure::Bandwidth) => row.average,
+            Some(Figure::MessageRate) => row.mpps,
+            Some(Figure::Latency) => row.t_avg,
+        };
+        print(format_args!("{:.6}", value.unwrap_or_default()))
     }
 
     pub(super) fn end(&self) -> Result<()> {
-        self.show(RULE)
+        self.show(RULE)?;
+        let mark = if self.system.origin.model { "  (model)" } else { "" };
+        for row in &self.bench.sweep {
+            let (Some([least, most]), Some(median)) = (row.range, row.figure()) else { continue };
+            let (size, runs) = (row.size, row.repeats.len());
+            let (what, unit) = match (row.average, row.t_typical) {
+                (Some(_), _) => ("BW average", self.args.style.unit().to_string()),
+                (_, typical) => (if typical.is_some() { "t_typical" } else { "t_avg" }, "usec".into()),
+            };
+            self.show(format_args!(
+                " median of {runs} runs at {size} bytes: {what} {median:.2} {unit}, from {least:.2} to {most:.2}{mark}"
+            ))?;
+            self.show_only(row)?;
+        }
+        Ok(())
     }
 
     fn cycles_each(&self, busy: u64, messages: u64) -> Option<f64> {
@@ -269,6 +328,7 @@ impl<'a> Sheet<'a> {
             iterations,
             t_min: Some(saved.min),
             t_max: Some(saved.max),
+            t_worst: samples.ticks.last().map(|&ticks| ticks as f64 / microsecond),
             t_typical: Some(saved.median),
             t_avg: Some(saved.mean),
             t_stdev: Some(saved.truncated_stdev),

@@ -1,27 +1,55 @@
-//! `mlx4ctl decode`: pasted hex as named fields.
+//! `mlx4ctl decode`: the records of a log, or pasted hex, as named fields.
 
+pub mod log;
 pub mod paste;
+pub mod record;
+mod words;
 
+use std::ffi::OsStr;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser, StringValueParser, TypedValueParser};
+use mlx4_model::layout::queue::cqe;
 use mlx4_model::layout::wqe::{self, control, data, link};
 use serde_json::json;
 
-use crate::fields::{self, kind::Kind};
-use crate::terminal::{print, progress, say};
+use crate::fields::{self, kind::Kind, meaning};
+use crate::terminal::{Usage, print, progress, say};
 use crate::text;
+use record::Record;
 
-const MAX_INPUT: u64 = 1 << 20;
+const MAX_INPUT: u64 = 64 << 20;
 const ENTRY: usize = 32;
+
+/// The first word may be a kind or the input, and the help lists the kinds.
+#[derive(Clone)]
+struct KindOrInput;
+
+impl TypedValueParser for KindOrInput {
+    type Value = String;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        arg: Option<&clap::Arg>,
+        word: &OsStr,
+    ) -> Result<String, clap::Error> {
+        StringValueParser::new().parse_ref(command, arg, word)
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(Kind::value_variants().iter().filter_map(Kind::to_possible_value)))
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What the bytes are
-    #[arg(ignore_case = true)]
-    kind: Kind,
-    /// The hex, or a file that has it [default: standard input]
+    /// What the hex is. A log needs none, and with one gives only its records of that kind
+    #[arg(value_parser = KindOrInput)]
+    kind: Option<String>,
+    /// The log or the hex, or a file that has it [default: standard input]
     #[arg(value_name = "HEX|FILE")]
     input: Vec<String>,
     /// The transport of a send WQE's QP
@@ -50,49 +78,113 @@ fn service_code(name: String) -> u8 {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let text = match &args.input[..] {
+    let kind = args.kind.as_deref().and_then(|word| Kind::from_str(word, true).ok());
+    let words: Vec<_> =
+        args.kind.iter().filter(|_| kind.is_none()).chain(&args.input).map(String::as_str).collect();
+    let is_file = |name: &str| {
+        name == "-" || Path::new(name).exists() || name.contains(['/', '.']) && !name.contains(' ')
+    };
+    let text = match words[..] {
         [] => {
-            progress("paste the hex, then press Ctrl-D");
+            progress("paste the log or the hex, then press Ctrl-D");
             text::read(Path::new("-"), MAX_INPUT)?
         }
-        [name]
-            if name == "-"
-                || Path::new(name).exists()
-                || name.contains(['/', '.']) && !name.contains(' ') =>
-        {
-            text::read(Path::new(name), MAX_INPUT)?
-        }
-        words => words.join(" "),
+        [name] if is_file(name) => text::read(Path::new(name), MAX_INPUT)?,
+        _ => words.join(" "),
     };
-    let entries = args.split(paste::parse(&text, args.word_bytes.map(usize::from))?)?;
-    let decoded = entries.iter().map(|bytes| (bytes, args.kind.fields(args.service, bytes)));
+    let text = text::uncoloured(&text);
+    let logged = log::records(&text);
+    let records = match kind {
+        Some(kind) => args.of_kind(kind, logged, &text)?,
+        None if logged.is_empty()
+            && (words.len() > 1 || words.first().is_some_and(|name| !is_file(name))) =>
+        {
+            return Err(needs_kind(&format!("{:?} is no file and no kind", words[0])));
+        }
+        None if logged.is_empty() && bare_hex(&text).lines().count() > 0 => {
+            return Err(needs_kind("the input does not say what its hex is"));
+        }
+        None => logged,
+    };
+    if records.iter().all(Record::is_blank) {
+        let Some(Record { line: Some(line), notes, .. }) = records.first() else {
+            bail!(
+                "the input has no record of an mlx4 driver; for bare hex, give its kind, as in `mlx4ctl decode cqe`"
+            );
+        };
+        bail!("line {line}: {}", notes.join("; "));
+    }
     if args.json {
-        let entries = decoded.map(|(bytes, values)| json!({ "bytes": hex::encode(bytes), "fields": values }));
-        return print(format_args!("{:#}", json!({ "entries": entries.collect::<Vec<_>>() })));
+        return print(format_args!(
+            "{:#}",
+            json!({ "entries": Vec::from_iter(records.iter().map(Record::json)) })
+        ));
     }
-    for (index, (_, values)) in decoded.enumerate() {
-        if entries.len() > 1 {
-            print(format_args!("entry {index}:"))?;
-        }
-        match fields::table(&values, args.all, 0) {
-            table if table.is_empty() => print("every field is 0")?,
-            table => print(table.trim_end())?,
-        }
-    }
-    Ok(())
+    print(describe(&records, kind.is_none(), args.all))
+}
+
+/// With `titles`, each record is headed by what it is.
+pub fn describe(records: &[Record], titles: bool, all: bool) -> String {
+    let entries = records.iter().enumerate().map(|(index, record)| {
+        let title = record.title();
+        let heading = match (records.len(), record.line) {
+            (1, _) if titles => format!("{title}:\n"),
+            (1, _) => String::new(),
+            (_, Some(line)) => format!("entry {index}: {title}, at line {line}\n"),
+            (_, None) => format!("entry {index}:\n"),
+        };
+        heading + &record.text(all)
+    });
+    entries.collect::<Vec<_>>().join("\n")
+}
+
+fn needs_kind(problem: &str) -> anyhow::Error {
+    let kinds: Vec<_> = Kind::value_variants().iter().map(|kind| kind.name()).collect();
+    Usage(format!("{problem}; give one of these first: {}", kinds.join(", "))).into()
+}
+
+/// The lines that are several words of hex and nothing else.
+fn bare_hex(text: &str) -> String {
+    let is_hex = |line: &&str| {
+        let mut words = line.split([' ', '\t', ',', ':']).filter(|word| !word.is_empty());
+        line.len() >= 32 && words.clone().count() > 0 && words.all(|word| paste::digits(word).is_some())
+    };
+    text::lines(text).filter(is_hex).flat_map(|line| [line, "\n"]).collect()
 }
 
 impl Args {
+    /// What a log has of one kind, or else the hex in the input.
+    fn of_kind(&self, kind: Kind, logged: Vec<Record>, text: &str) -> Result<Vec<Record>> {
+        let pasted = |text: &str| -> Result<Vec<Record>> {
+            let entries = self.split(kind, paste::parse(text, self.word_bytes.map(usize::from))?)?;
+            Ok(entries.into_iter().map(|bytes| Record::whole(kind, self.service, bytes)).collect())
+        };
+        let has_hex = logged.iter().any(|record| record.kind.is_some() && record.is_whole());
+        let (mut wanted, others): (Vec<_>, Vec<_>) =
+            logged.into_iter().partition(|record| record.kind == Some(kind) || record.is_blank());
+        if wanted.is_empty() && !has_hex {
+            return pasted(text);
+        } else if let ([], [other, ..]) = (&wanted[..], &others[..]) {
+            bail!("the log has no {}, but it has a {}; leave the kind out", kind.name(), other.title());
+        }
+        // A message that only sums an entry up may be followed by the user's own print of it.
+        let bare = bare_hex(text);
+        if !has_hex && !bare.is_empty() && wanted.iter().all(|record| record.notes.is_empty()) {
+            wanted.extend(pasted(&bare)?);
+        }
+        Ok(wanted)
+    }
+
     /// The structures in `bytes`, each of its full size.
-    fn split(&self, mut bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let needed = match self.kind.locate(&bytes) {
+    fn split(&self, kind: Kind, mut bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let needed = match kind.locate(&bytes) {
             Some((layout, _)) => layout.size,
-            None if self.kind == Kind::SendWqe => {
+            None if kind == Kind::SendWqe => {
                 let headers = wqe::headers(self.service, control::OPCODE.get(&bytes) as u8);
                 let stated = control::SIZE_16.get(&bytes) as usize * 16;
                 stated.max(headers.iter().map(|header| header.size).sum())
             }
-            None if self.kind == Kind::SrqWqe => {
+            None if kind == Kind::SrqWqe => {
                 bytes.len().next_multiple_of(data::SIZE).max(link::SIZE + data::SIZE)
             }
             None => bytes.len().next_multiple_of(data::SIZE),
@@ -103,10 +195,18 @@ impl Args {
             "the input is short: it has {given} bytes of {needed}; paste the rest, or give --pad if that is all zeroes"
         );
         bytes.resize(given.max(needed), 0);
-        if matches!(self.kind, Kind::Cqe | Kind::Eqe) {
+        if let (Kind::Cqe, Ok(entry)) = (kind, <&[u8; 64]>::try_from(&bytes[..])) {
+            // mlx5 has its opcode in the high half of the last byte, and these are its two for errors.
+            let (is_mlx5s, opcode) = (matches!(entry[63] >> 4, 0xd | 0xe), cqe::OPCODE.get(&entry[ENTRY..]));
+            ensure!(
+                !is_mlx5s || meaning::request(opcode).is_some() || self.entry_bytes.is_some(),
+                "this is another card's format: it ends as an mlx5 error CQE does, and mlx4 has no opcode {opcode:#x}"
+            );
+        }
+        if matches!(kind, Kind::Cqe | Kind::Eqe) {
             return self.split_entries(&bytes);
         }
-        if self.kind.locate(&bytes).is_none_or(|(_, part)| part.len() == given) && given > needed {
+        if kind.locate(&bytes).is_none_or(|(_, part)| part.len() == given) && given > needed {
             say(format_args!("note: only the first {needed} of {given} bytes belong to it"));
             bytes.truncate(needed);
         }

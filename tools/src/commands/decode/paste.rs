@@ -1,5 +1,7 @@
 //! Bytes from hex as people paste it: out of logs, dump programs, source code and chat.
 
+use std::collections::HashMap;
+
 use anyhow::{Result, bail, ensure};
 
 /// Far more than any structure, and little enough to answer at once.
@@ -10,12 +12,25 @@ struct Row<'a> {
     line: usize,
     offset: Option<usize>,
     words: Vec<&'a str>,
-    /// Words that are no hex come first, so this may be a sentence that happens to end in a number.
-    has_prose: bool,
+    /// The words before the hex. With any, this may be a sentence that happens to end in a number.
+    prose: Vec<&'a str>,
+}
+
+impl Row<'_> {
+    /// The letters of the last word of prose, without its index: the lines of one dump agree in that.
+    fn label(&self) -> String {
+        let name = self.prose.last().and_then(|word| word.split('[').next()).unwrap_or_default();
+        name.chars().filter(|letter| letter.is_alphabetic()).collect()
+    }
+
+    /// As in `word[0c]:`.
+    fn index(&self) -> Option<&str> {
+        digits(self.prose.last()?.split_once('[')?.1.split_once(']')?.0)
+    }
 }
 
 /// The digits of a word that is all hex.
-fn digits(word: &str) -> Option<&str> {
+pub(super) fn digits(word: &str) -> Option<&str> {
     let bare = word.strip_prefix("0x").or(word.strip_prefix("0X")).unwrap_or(word);
     (!bare.is_empty() && bare.bytes().all(|byte| byte.is_ascii_hexdigit())).then_some(bare)
 }
@@ -61,7 +76,7 @@ fn parse_line(line: usize, text: &str) -> Result<Option<Row<'_>>> {
         let Some(word) = digits(token) else { bail!("line {line}: {token:?} is not hex") };
         words.push(word);
     }
-    Ok(Some(Row { line, offset: number(tokens[at].trim_end_matches(':')), words, has_prose: false }))
+    Ok(Some(Row { line, offset: number(tokens[at].trim_end_matches(':')), words, prose: Vec::new() }))
 }
 
 /// A line without an offset: the hex is at its end.
@@ -77,7 +92,7 @@ fn parse_plain<'a>(line: usize, tokens: &[&'a str]) -> Result<Option<Row<'a>>> {
         ensure!(!(is_like_hex && (is_in_run || tokens.len() == 1)), "line {line}: {token:?} is not hex");
     }
     let words: Vec<_> = words.collect();
-    Ok((!words.is_empty()).then_some(Row { line, offset: None, words, has_prose: start > 0 }))
+    Ok((!words.is_empty()).then_some(Row { line, offset: None, words, prose: prose.to_vec() }))
 }
 
 /// `mstdump` prints an address and a value on each line.
@@ -90,6 +105,48 @@ fn drop_address_column(rows: &mut [Row<'_>]) {
     };
     if rows.len() >= 3 && rows.iter().enumerate().all(counts_up) {
         rows.iter_mut().for_each(|row| _ = row.words.remove(0));
+    }
+}
+
+/// Leaves out a sentence that ends in one number, where most of the hex is in lines of another form.
+fn drop_sentences(rows: &mut Vec<Row<'_>>) -> Result<()> {
+    let mut words_by_label = HashMap::<_, usize>::new();
+    rows.iter().for_each(|row| *words_by_label.entry(row.label()).or_default() += row.words.len());
+    let total: usize = words_by_label.values().sum();
+    let Some((usual, _)) = words_by_label.into_iter().find(|&(_, words)| 2 * words > total) else {
+        return Ok(());
+    };
+    let is_odd = |row: &Row<'_>| row.words.len() == 1 && ![&*usual, ""].contains(&&*row.label());
+    let width = rows.iter().find(|row| !is_odd(row)).and_then(|row| row.words.first()).map(|word| word.len());
+    if let Some(row) =
+        rows.iter().find(|row| is_odd(row) && row.prose.len() < 3 && Some(row.words[0].len()) == width)
+    {
+        bail!(
+            "line {}: {} may or may not belong to the rest; remove the line, or its label",
+            row.line,
+            row.words[0]
+        );
+    }
+    rows.retain(|row| !is_odd(row));
+    Ok(())
+}
+
+/// Indices must count evenly, in hex or in decimal.
+fn check_indices(rows: &[Row<'_>]) -> Result<()> {
+    let first_gap = |radix| {
+        let indices = rows
+            .iter()
+            .map(|row| i64::from_str_radix(row.index()?, radix).ok().map(|index| (index, row.line)));
+        let indices: Vec<_> = indices.collect::<Option<_>>()?;
+        let steps = || indices.windows(2).map(|pair| (pair[1].0 - pair[0].0, pair[1].1));
+        let least = steps().map(|(step, _)| step.abs()).min();
+        Some(steps().find(|&(step, _)| Some(step) != least).map(|(_, line)| line))
+    };
+    match [first_gap(16), first_gap(10)] {
+        [Some(Some(line)), None | Some(Some(_))] => {
+            bail!("line {line} has the wrong index; a line is missing, repeated or out of order")
+        }
+        _ => Ok(()),
     }
 }
 
@@ -106,8 +163,13 @@ pub fn parse(text: &str, word_bytes: Option<usize>) -> Result<Vec<u8>> {
     }
     drop_address_column(&mut rows);
     let has_offsets = rows.iter().any(|row| row.offset.is_some());
+    if !has_offsets && stars.is_empty() {
+        drop_sentences(&mut rows)?;
+        check_indices(&rows)?;
+    }
     // `hexdump -C` ends with the length.
-    if let Some(last) = rows.last_mut().filter(|last| has_offsets && last.offset.is_none() && !last.has_prose)
+    if let Some(last) =
+        rows.last_mut().filter(|last| has_offsets && last.offset.is_none() && last.prose.is_empty())
         && let [length] = last.words[..]
     {
         (last.offset, last.words) = (number(length), Vec::new());
@@ -119,8 +181,8 @@ pub fn parse(text: &str, word_bytes: Option<usize>) -> Result<Vec<u8>> {
 
     let (mut bytes, mut previous) = (Vec::new(), Vec::new());
     let base = rows.iter().find_map(|row| row.offset).unwrap_or(0);
-    for (index, Row { line, offset, words, has_prose }) in rows.iter().enumerate() {
-        if *has_prose && (has_offsets || word_bytes.is_none() && words[0].len() != width) {
+    for (index, Row { line, offset, words, prose }) in rows.iter().enumerate() {
+        if !prose.is_empty() && (has_offsets || word_bytes.is_none() && words[0].len() != width) {
             continue;
         }
         if let Some(offset) = offset {

@@ -9,9 +9,10 @@ use mlx4_vfio::{
     Srq, SrqConfig, XrcInitiator, XrcTarget,
 };
 
-use super::{Address, Args};
+use super::{Address, Args, post_mortem};
 use crate::card::link::Link;
-use crate::peer::{HungUp, Peer};
+use crate::hung_up::HungUp;
+use crate::peer::Peer;
 use crate::terminal::check_interrupt;
 
 /// At least one send in this many is signaled, so that a queue of twice the depth never fills.
@@ -167,7 +168,7 @@ impl<'a> Game<'a> {
                 self.args.peer.timeout()
             );
             if waited > Duration::from_millis(1) {
-                is_deserted = peers.iter().any(Peer::has_hung_up);
+                is_deserted = peers.iter().any(|peer| peer.has_hung_up() || post_mortem::has_begun(peer));
                 self.device.check_health()?;
                 self.device.sleep((waited / 8).min(SLICE));
             }

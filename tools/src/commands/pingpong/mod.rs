@@ -3,6 +3,7 @@
 
 mod address;
 mod game;
+mod post_mortem;
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
@@ -20,7 +21,7 @@ use game::Game;
 const END: &[u8; 4] = b"END\0";
 
 #[derive(clap::Args)]
-#[command(mut_arg("gid_index", |arg| arg.visible_short_alias('g').visible_alias("gid-idx")))]
+#[command(infer_long_args = true, mut_arg("gid_index", |arg| arg.visible_short_alias('g').visible_alias("gid-idx")))]
 pub struct Args {
     #[command(flatten)]
     peer: PeerArgs,
@@ -108,8 +109,9 @@ fn play(args: &Args, device: &Device, origin: Origin, meeting: &Meeting) -> Resu
         peers.push(peer);
     }
     let outcome = game.play(is_server, &peers);
-    let round_trips =
-        crate::files::dump::witness(peers.iter().fold(outcome, |outcome, peer| peer.explain(outcome)))?;
+    let outcome = peers.iter().fold(outcome, |outcome, peer| peer.explain(outcome));
+    let outcome = outcome.map_err(|error| post_mortem::explain(args, &mut peers, error));
+    let round_trips = crate::files::dump::witness(link.explain(device, outcome))?;
 
     // Nobody leaves before all have their last message, which may pass through another client's target.
     if !is_server {

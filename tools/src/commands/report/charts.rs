@@ -1,78 +1,101 @@
 //! Which plots some runs give, and what is in each.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::plot::{Axis, Figure, Panel, Series};
-use super::{Measure, Run};
+use super::axis::Axis;
+use super::measure::Measure;
+use super::plot::{Figure, Panel, Series};
+use super::runs::Run;
 use crate::results::{Body, Point};
 
-/// Each with the name of its file.
-pub(super) fn all(runs: &[Run]) -> Vec<(&'static str, Figure)> {
-    let measures = [Measure::Bandwidth, Measure::Latency];
-    let mut figures = vec![
+const SIZE: (&str, Axis) = ("Message size", Axis::Bytes);
+
+/// Each with the name of its file. One without panels has nothing to show.
+pub(super) fn all(runs: &[Run]) -> [(&'static str, Figure); 5] {
+    let latencies = [Measure::Latency, Measure::Cycles].map(|measure| against_size(runs, measure));
+    [
         ("bandwidth", figure(runs, vec![against_size(runs, Measure::Bandwidth)])),
-        ("latency", figure(runs, vec![against_size(runs, Measure::Latency)])),
+        ("latency", figure(runs, latencies.into())),
         ("distribution", figure(runs, vec![distribution(runs)])),
-        ("comparison", figure(runs, measures.map(|measure| ratios(runs, measure)).into())),
+        ("comparison", figure(runs, Measure::ALL.map(|measure| ratios(runs, measure)).into())),
         ("scaling", figure(runs, scaling(runs))),
-    ];
-    figures.retain(|(_, figure)| !figure.panels.is_empty());
-    figures
+    ]
 }
 
-/// Says under the panels what each of their runs was measured on.
+/// Says under the panels what each of their runs was measured on, and the settings in which a panel's runs differ.
 fn figure(runs: &[Run], mut panels: Vec<Panel>) -> Figure {
-    panels.iter_mut().for_each(Panel::drop_what_cannot_be_drawn);
     panels.retain(|panel| !panel.series.is_empty());
-    let is_drawn = |run: &&Run| {
-        panels.iter().flat_map(|panel| &panel.series).any(|series| series.runs.contains(&run.name))
-    };
-    let notes =
-        runs.iter().filter(is_drawn).map(|run| format!("{}: {}", run.name, run.provenance())).collect();
-    Figure { panels, notes }
+    let mut notes = BTreeMap::new();
+    for panel in &panels {
+        let drawn: BTreeSet<_> = panel.series.iter().flat_map(|series| &series.runs).collect();
+        let drawn: Vec<_> = drawn.into_iter().map(|&index| &runs[index]).collect();
+        let varying: BTreeSet<_> =
+            drawn.iter().flat_map(|run| run.differences(drawn[0])).map(|[key, ..]| key).collect();
+        for run in drawn {
+            let own = run.settings.iter().filter(|(key, _)| varying.contains(key.as_str()));
+            let settings: String = own.map(|(key, value)| format!("; {key} {value}")).collect();
+            notes.insert(run.index, format!("{}: {}{settings}", run.name, run.provenance()));
+        }
+    }
+    let has_ranges = panels.iter().flat_map(|panel| &panel.series).any(|series| !series.ranges.is_empty());
+    let key = has_ranges
+        .then(|| "A dot with a bar is the median of several runs, and the bar is their range.".into());
+    Figure { panels, notes: notes.into_values().chain(key).collect() }
 }
 
-fn series(run: &Run, colour: usize, label: String, points: Vec<(f64, f64)>) -> Series {
-    Series { label, runs: vec![run.name.clone()], colour, is_dashed: false, points }
+fn series(run: &Run, label: String, points: Vec<(f64, f64)>) -> Series {
+    Series { label, runs: vec![run.index], style: run.index, is_dashed: false, points, ranges: Vec::new() }
 }
 
 fn against_size(runs: &[Run], measure: Measure) -> Panel {
-    let series =
-        runs.iter().zip(0..).map(|(run, colour)| series(run, colour, run.name.clone(), measure.of(run)));
-    let y = if measure == Measure::Latency { Axis::Log } else { Axis::Linear };
-    Panel::new(measure.label(), ("Message size", Axis::Bytes), y, series.collect())
+    let curve = |run: &Run| {
+        let figures = measure.of(run);
+        let points = figures.iter().map(|(&size, spread)| (size.into(), spread.median)).collect();
+        let repeated = figures.iter().filter(|(_, spread)| spread.count > 1);
+        let ranges = repeated.map(|(&size, spread)| (size.into(), [spread.least, spread.most])).collect();
+        Series { ranges, ..series(run, run.name.clone(), points) }
+    };
+    let y = if measure == Measure::Bandwidth { Axis::Linear } else { Axis::Log };
+    Panel::new(measure.label(), SIZE, y, runs.iter().map(curve).collect())
 }
 
 /// Of each run's smallest size.
 fn distribution(runs: &[Run]) -> Panel {
-    let tail = |(run, colour): (&Run, usize)| {
-        let row = run.bench()?.sweep.first()?;
+    let tail = |run: &Run| {
+        let row = run.bench()?.sweep.iter().min_by_key(|row| row.size)?;
         let total: f64 = row.histogram.iter().map(|&(_, count)| count as f64).sum();
         let points = row.histogram.iter().scan(total, |left, &(time, count)| {
             let share = 100.0 * *left / total;
             *left -= count as f64;
             Some((time, share))
         });
-        Some(series(run, colour, format!("{}, {} B", run.name, row.size), points.collect()))
+        Some(series(run, format!("{}, {} B", run.name, row.size), points.collect()))
     };
-    let series = runs.iter().zip(0..).filter_map(tail).collect();
+    let series = runs.iter().filter_map(tail).collect();
     Panel::new("Messages that took this long or longer, %", ("Latency, µs", Axis::Log), Axis::Log, series)
 }
 
 fn ratios(runs: &[Run], measure: Measure) -> Panel {
-    let series = measure.compare(runs).into_iter().zip(1..).map(|(pair, colour)| {
-        let points = pair.rows.iter().map(|&[size, before, after]| (size, after / before)).collect();
-        let (base, other) = (pair.base.name.clone(), pair.other.name.clone());
+    let curves = measure.compare(runs).into_iter().map(|pair| {
+        let points =
+            pair.rows.iter().map(|(size, [before, after])| (f64::from(*size), after.median / before.median));
+        let repeated = pair.rows.iter().filter(|(_, spreads)| spreads.iter().any(|spread| spread.count > 1));
+        let ranges = repeated.map(|(size, [before, after])| {
+            (f64::from(*size), [after.least / before.most, after.most / before.least])
+        });
+        let label = format!("{} / {}", pair.other.name, pair.base.name);
         Series {
-            label: format!("{other} / {base}"),
-            runs: vec![base, other],
-            colour,
-            is_dashed: false,
-            points,
+            runs: vec![pair.base.index, pair.other.index],
+            ranges: ranges.collect(),
+            ..series(pair.other, label, points.collect())
         }
     });
+    let curves: Vec<_> = curves.collect();
+    let is_wide = curves.iter().flat_map(|curve| &curve.points).any(|point| !(0.1..10.0).contains(&point.1));
     let title = if measure == Measure::Bandwidth { "Ratio of bandwidth" } else { "Ratio of latency" };
-    Panel::new(title, ("Message size", Axis::Bytes), Axis::Count, series.collect())
+    let mut panel = Panel::new(title, SIZE, if is_wide { Axis::Log } else { Axis::Linear }, curves);
+    panel.level = Some(1.0);
+    panel
 }
 
 type Quantity = (&'static str, bool, fn(&Point) -> f64);
@@ -109,9 +132,9 @@ fn scaling(runs: &[Run]) -> Vec<Panel> {
                 points.iter().map(|point| (f64::from(point.peers), value(point))).collect();
             points.sort_by(|a, b| a.0.total_cmp(&b.0));
             let prefix = if has_several { format!("{}: ", run.name) } else { String::new() };
-            let colour = groups.iter().position(|&group| group == (index, receivers)).unwrap_or(0);
+            let style = groups.binary_search(&(index, receivers)).unwrap_or(0);
             let label = format!("{prefix}{connection}, {receivers} per host");
-            Series { is_dashed: connection == "RC", ..series(run, colour, label, points) }
+            Series { is_dashed: connection == "RC", style, ..series(run, label, points) }
         });
         let y = if title.starts_with("Million") { Axis::Linear } else { Axis::Log };
         let title = format!("{title}{}", if is_timed && on_model { " (the model's)" } else { "" });

@@ -1,23 +1,26 @@
 //! `mlx4ctl report`: saved results as tables and plots.
 
+mod axis;
 mod charts;
+mod measure;
 mod plot;
+pub mod runs;
+pub mod sheet;
 mod tables;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-pub use tables::scale_table;
+use anyhow::{Context, Result, ensure};
+pub use tables::{all as tables, scale_table};
 
 use crate::files::output::Output;
-use crate::results::{Bench, Body, Document, Row, System, load};
+use crate::results::{Body, Saved, load};
 use crate::terminal::print;
-use crate::text::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What `bench`, `scale` or perftest saved with --out_json. Later runs are compared with the first
+    /// What `bench`, `scale` or perftest saved with --out_json, or printed. Later runs are compared with the first
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Where the plots go. An earlier NAME.svg moves to NAME.N.svg
@@ -26,123 +29,58 @@ pub struct Args {
     /// Print only the tables
     #[arg(long, conflicts_with = "out")]
     no_plots: bool,
+    /// Print only one table of all the runs, as CSV
+    #[arg(long, conflicts_with = "out")]
+    csv: bool,
+    /// perftest ran with -C, so its latencies are CPU cycles, which its files do not say
+    #[arg(short = 'C', long, visible_alias = "report-cycles")]
+    cycles: bool,
+    /// Turn latencies in cycles into microseconds, at this rate of the CPU
+    #[arg(long, value_name = "MHZ", value_parser = parse_mhz)]
+    cpu_mhz: Option<f64>,
 }
 
-struct Run {
-    name: String,
-    document: Document,
+fn parse_mhz(text: &str) -> Result<f64> {
+    let mhz = text.parse()?;
+    ensure!((10.0..=100_000.0).contains(&mhz), "a CPU runs at 10 to 100000 MHz");
+    Ok(mhz)
 }
 
-impl Run {
-    fn bench(&self) -> Option<&Bench> {
-        match &self.document.body {
-            Body::Bench(bench) => Some(bench),
-            Body::Scale { .. } => None,
+impl Args {
+    /// Our own JSON is always in microseconds.
+    fn settle_unit(&self, Saved { document, settings }: &mut Saved) {
+        let (Body::Bench(bench), None) = (&mut document.body, &document.system) else { return };
+        let is_perftests = !settings.contains_key("doorbell") && !settings.contains_key("model");
+        let is_latency = bench.sweep.iter().all(|row| row.average.is_none());
+        let in_cycles = settings.remove("time_unit").is_some() || self.cycles && is_perftests && is_latency;
+        match self.cpu_mhz {
+            Some(mhz) if in_cycles => bench.sweep.iter_mut().for_each(|row| row.divide_times(mhz)),
+            None if in_cycles => drop(settings.insert("time_unit".into(), "cycles".into())),
+            _ => {}
         }
     }
-
-    fn is_model(&self) -> bool {
-        self.document.system.as_ref().is_some_and(|system| system.origin.model)
-    }
-
-    /// What it was measured on, in one line.
-    fn provenance(&self) -> String {
-        let Some(System { origin, doorbell, pcie_link, cpu, .. }) = &self.document.system else {
-            return format!("perftest on {}", self.bench().map_or("", |bench| &bench.test_info.device));
-        };
-        let card = match origin.model {
-            true => "a software model, not a card".into(),
-            false => format!("{}, firmware {}", origin.device, origin.firmware),
-        };
-        let cut = (!self.document.complete).then(|| "cut short".into());
-        let parts = [Some(card), pcie_link.clone(), Some(format!("{doorbell} doorbells")), cpu.clone(), cut];
-        parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
-    }
-
-    /// perftest saves one size to a file, so its files of one test and different sizes are one run.
-    fn absorb(&mut self, next: &Self) -> bool {
-        let (None, None) = (&self.document.system, &next.document.system) else { return false };
-        let (Body::Bench(ours), Some(theirs)) = (&mut self.document.body, next.bench()) else { return false };
-        let [this, that] = [&ours.test_info, &theirs.test_info]
-            .map(|info| (&info.test, &info.connection, &info.device, info.qps, info.unit));
-        let is_new = |row: &Row| ours.sweep.iter().all(|known| known.size != row.size);
-        let belongs = this == that && theirs.sweep.iter().all(is_new);
-        if belongs {
-            ours.sweep.extend(theirs.sweep.iter().cloned());
-            ours.sweep.sort_by_key(|row| row.size);
-        }
-        belongs
-    }
-}
-
-/// What is compared between runs.
-#[derive(Clone, Copy, PartialEq)]
-enum Measure {
-    Bandwidth,
-    Latency,
-}
-
-impl Measure {
-    fn label(self) -> &'static str {
-        if self == Self::Bandwidth { "Average bandwidth, Gb/s" } else { "Typical latency, µs" }
-    }
-
-    /// By size. A run for a time has no median, so there the mean stands in.
-    fn of(self, run: &Run) -> Vec<(f64, f64)> {
-        let Some(Bench { test_info, sweep, .. }) = run.bench() else { return Vec::new() };
-        let value = |row: &Row| match self {
-            Self::Bandwidth => row.average.map(|rate| rate * test_info.unit.bytes_a_second() * 8.0 / 1e9),
-            Self::Latency => row.t_typical.or(row.t_avg),
-        };
-        sweep.iter().filter_map(|row| Some((row.size.into(), value(row)?))).collect()
-    }
-
-    /// The first run that has this measure, and each later one with its ratios to that.
-    fn compare(self, runs: &[Run]) -> Vec<Comparison<'_>> {
-        let mut measured =
-            runs.iter().map(|run| (run, self.of(run))).filter(|(_, values)| !values.is_empty());
-        let Some((base, before)) = measured.next() else { return Vec::new() };
-        let pair =
-            |(size, after): (f64, f64)| Some([size, before.iter().find(|old| old.0 == size)?.1, after]);
-        measured
-            .map(|(other, after)| Comparison {
-                base,
-                other,
-                rows: after.into_iter().filter_map(pair).collect(),
-            })
-            .collect()
-    }
-}
-
-struct Comparison<'a> {
-    base: &'a Run,
-    other: &'a Run,
-    /// Each size that both have, and their values.
-    rows: Vec<[f64; 3]>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut runs: Vec<Run> = Vec::new();
-    for path in &args.files {
-        let is_unique = args.files.iter().filter(|other| other.file_stem() == path.file_stem()).count() == 1;
-        let name = path.file_stem().filter(|_| is_unique).map_or(&**path, Path::new).display().to_string();
-        let run = Run { name: printable(&name), document: load(path)? };
-        if !runs.last_mut().is_some_and(|last| last.absorb(&run)) {
-            runs.push(run);
-        }
+    let mut files =
+        args.files.iter().map(|path| Ok((path.clone(), load(path)?))).collect::<Result<Vec<_>>>()?;
+    files.iter_mut().flat_map(|(_, saved)| saved).for_each(|saved| args.settle_unit(saved));
+    let runs = runs::gather(files);
+    if args.csv {
+        return print(sheet::csv(&runs)?.trim_end_matches('\n'));
     }
-    runs.iter().try_for_each(|run| print(tables::of_run(run)))?;
-    for measure in [Measure::Bandwidth, Measure::Latency] {
-        measure
-            .compare(&runs)
-            .iter()
-            .try_for_each(|comparison| print(tables::of_comparison(measure, comparison)))?;
-    }
+    print(tables(&runs))?;
     if args.no_plots {
         return Ok(());
     }
     for (name, figure) in charts::all(&runs) {
-        let (path, svg) = (args.out.join(format!("{name}.svg")), figure.draw()?);
+        let path = args.out.join(format!("{name}.svg"));
+        if figure.panels.is_empty() {
+            // It would pass for a plot of these runs.
+            Output::retire(&path)?;
+            continue;
+        }
+        let svg = figure.draw()?;
         fs::create_dir_all(&args.out).with_context(|| format!("cannot write {}", path.display()))?;
         Output::new(None, &path)?.write(svg)?;
         print(format_args!("wrote {}", path.display()))?;

@@ -2,8 +2,9 @@
 
 use comfy_table::{CellAlignment, Table, presets};
 
-use super::{Comparison, Measure, Run};
-use crate::results::{Bench, Body, Point, Row};
+use super::measure::{Comparison, Measure};
+use super::runs::Run;
+use crate::results::{Bench, Body, Point, Row, Spread, TestInfo};
 use crate::text::printable;
 
 const CAVEAT: &str = "\nTimes and rates are a software model's, and not a card's.";
@@ -40,8 +41,8 @@ pub fn scale_table(points: &[Point], on_model: bool) -> String {
 
 type Column = (String, usize, fn(&Row) -> Option<f64>);
 
-fn bench_table(bench: &Bench, on_model: bool) -> String {
-    let unit = bench.test_info.unit;
+fn bench_table(run: &Run, bench: &Bench) -> String {
+    let (unit, time) = (bench.test_info.unit, if run.is_in_cycles() { "cycles" } else { "µs" });
     // Each with its number of decimals.
     let mut columns: Vec<Column> = vec![
         ("Bytes".into(), 0, |row| Some(row.size.into())),
@@ -49,44 +50,84 @@ fn bench_table(bench: &Bench, on_model: bool) -> String {
         (format!("Peak, {unit}"), 2, |row| row.peak.filter(|&peak| peak > 0.0)),
         (format!("Average, {unit}"), 2, |row| row.average),
         ("Mpps".into(), 6, |row| row.mpps),
-        ("Min, µs".into(), 2, |row| row.t_min),
+        (format!("Min, {time}"), 2, |row| row.t_min),
         ("Typical".into(), 2, |row| row.t_typical),
-        ("Mean, µs".into(), 2, |row| row.t_avg),
+        (format!("Mean, {time}"), 2, |row| row.t_avg),
         ("99%".into(), 2, |row| row.p99),
         ("99.9%".into(), 2, |row| row.p99_9),
-        ("Max".into(), 2, |row| row.t_max),
+        ("2nd worst".into(), 2, |row| row.t_max),
+        ("Worst".into(), 2, Row::worst),
+        ("Runs".into(), 0, |row| row.range.map(|_| row.repeats.len() as f64)),
+        ("Lowest".into(), 2, |row| row.range.map(|[least, _]| least)),
+        ("Highest".into(), 2, |row| row.range.map(|[_, most]| most)),
         ("CPU cycles".into(), 0, |row| row.cpu_cycles),
+        ("CPU, %".into(), 2, |row| row.cpu_util),
         ("Lost".into(), 0, |row| row.lost.filter(|&lost| lost > 0).map(|lost| lost as f64)),
     ];
     columns.retain(|(.., value)| bench.sweep.iter().any(|row| value(row).is_some()));
-    let cell = |row: &Row, (_, digits, value): &Column| {
-        value(row).map_or("-".into(), |value| format!("{value:.digits$}"))
+    let cell = |row: &Row, (_, digits, value): &Column| match value(row) {
+        Some(small) if *digits == 2 && small > 0.0 && small < 0.1 => format!("{small:.6}"),
+        Some(value) => format!("{value:.digits$}"),
+        None => "-".into(),
     };
-    let rows = bench.sweep.iter().map(|row| columns.iter().map(|column| cell(row, column)).collect());
-    table(columns.iter().map(|(name, ..)| name.clone()), rows, on_model)
+    let mut rows: Vec<_> = bench.sweep.iter().collect();
+    rows.sort_by_key(|row| row.size);
+    let rows = rows.into_iter().map(|row| columns.iter().map(|column| cell(row, column)).collect());
+    table(columns.iter().map(|(name, ..)| name.clone()), rows, run.is_model())
 }
 
-pub(super) fn of_run(run: &Run) -> String {
+fn of_run(run: &Run) -> String {
     let (what, table) = match &run.document.body {
         Body::Scale { points } => ("RC against XRC".into(), scale_table(points, run.is_model())),
         Body::Bench(bench) => {
-            let what =
-                format!("{} over {}", bench.test_info.test.replace('_', " "), bench.test_info.connection);
-            (what, bench_table(bench, run.is_model()))
+            let TestInfo { test, connection, .. } = &bench.test_info;
+            let test = if test.is_empty() { "an unnamed test".into() } else { test.replace('_', " ") };
+            (
+                if connection.is_empty() { test } else { format!("{test} over {connection}") },
+                bench_table(run, bench),
+            )
         }
     };
-    format!("{}: {} ({})\n{table}\n", run.name, printable(&what), printable(&run.provenance()))
+    let mut files = run.files.clone();
+    files.dedup();
+    let joined = if files.len() > 1 {
+        format!("\nJoined from {}", printable(&files.join(", ")))
+    } else {
+        String::new()
+    };
+    format!("{}: {} ({}){joined}\n{table}\n", run.name, printable(&what), printable(&run.provenance()))
 }
 
-pub(super) fn of_comparison(measure: Measure, Comparison { base, other, rows }: &Comparison<'_>) -> String {
-    let title = format!("{}: {} against {}", measure.label(), other.name, base.name);
+fn of_comparison(measure: Measure, comparison: &Comparison<'_>) -> String {
+    let Comparison { base, other, rows } = comparison;
+    let caveats: String =
+        comparison.caveats().iter().map(|caveat| format!("{}.\n", printable(caveat))).collect();
+    let title = format!("{}: {} against {}\n{caveats}", measure.label(), other.name, base.name);
     if rows.is_empty() {
-        return format!("{title}\nThey have no size in common.\n");
+        return format!("{title}They have no size in common.\n");
     }
     let heading = ["Bytes", &base.name, &other.name, "Ratio"].map(String::from);
-    let row = |&[size, before, after]: &[f64; 3]| {
-        let ratio = if before > 0.0 { format!("{:.2}", after / before) } else { "-".into() };
-        vec![size.to_string(), format!("{before:.4}"), format!("{after:.4}"), ratio]
+    let figure = |&Spread { least, median, most, count }: &Spread| match count {
+        1 => format!("{median:.4}"),
+        _ => format!("{median:.4} ({least:.4} to {most:.4})"),
     };
-    format!("{title}\n{}\n", table(heading, rows.iter().map(row), base.is_model() || other.is_model()))
+    let row = |(size, [before, after]): &(u32, [Spread; 2])| {
+        let ratio =
+            if before.median > 0.0 { format!("{:.2}", after.median / before.median) } else { "-".into() };
+        vec![size.to_string(), figure(before), figure(after), ratio]
+    };
+    format!("{title}{}\n", table(heading, rows.iter().map(row), base.is_model() || other.is_model()))
+}
+
+/// Each run, and then each beside the first of its kind.
+pub fn all(runs: &[Run]) -> String {
+    let mut parts: Vec<_> = runs.iter().map(of_run).collect();
+    for measure in Measure::ALL {
+        parts.extend(measure.compare(runs).iter().map(|comparison| of_comparison(measure, comparison)));
+    }
+    let has = |measure: Measure| runs.iter().any(|run| !measure.of(run).is_empty());
+    if has(Measure::Latency) && has(Measure::Cycles) {
+        parts.push("Cycles are not compared with microseconds; --cpu-mhz converts them.\n".into());
+    }
+    parts.join("\n")
 }

@@ -89,7 +89,7 @@ pub fn run(args: &Args) -> Result<()> {
                 progress(format_args!("measuring {shape}"));
                 let point = link.explain(device, measure(device, &link, shape, args.messages, system));
                 points.push(point.with_context(|| format!("with {shape}"))?);
-                recorder.save(&document(system, &points))?;
+                recorder.save(|| document(system, &points))?;
             }
             Ok(())
         },

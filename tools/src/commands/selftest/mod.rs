@@ -76,6 +76,7 @@ impl Tester<'_> {
         for (name, like_linux) in [("small-profile", false), ("like-linux", true)] {
             working.extend(self.try_boot(name, base.with(base.reset, like_linux))?);
         }
+        working.extend(self.try_boot("no-interrupts", base.without_interrupts())?);
         Ok(working.into_iter().next())
     }
 

@@ -7,11 +7,12 @@ use super::bench::{Bench, DEPTH, WHILE, contents};
 
 type Scenario = fn(&mut Bench<'_>) -> Result<()>;
 
-pub(super) const ALL: [(&str, Scenario); 11] = [
+pub(super) const ALL: [(&str, Scenario); 12] = [
     ("xrc-routing", |bench| crate::commands::xrc::exercise(bench.device, bench.link)),
     ("rc-send", rc_send),
     ("rdma", rdma),
     ("atomics", atomics),
+    ("xrc-rdma", xrc_rdma),
     ("uc", unreliable),
     ("ud", datagram),
     ("fast-registration", fast_registration),
@@ -64,6 +65,30 @@ fn atomics(bench: &mut Bench<'_>) -> Result<()> {
     ensure!(
         words == *[[7; 8], [0; 8], [1; 8]].as_flattened(),
         "the word and its old values are {words:02x?}"
+    );
+    Ok(())
+}
+
+/// Each request names an SRQ, in whose PD its key is checked.
+fn xrc_rdma(bench: &mut Bench<'_>) -> Result<()> {
+    let (mut xrc, memory) = (bench.xrc()?, Region::with_access(&bench.pd, 40, RemoteAccess::all())?);
+    let (srq, word) = (bench.srq(&xrc)?, memory.remote());
+    let [one, two, seven] = [1, 2, 7].map(|byte| u64::from_ne_bytes([byte; 8]));
+    memory.write(8, &[1; 8])?;
+    let (source, result) = ([memory.source(8, 8)?], [memory.destination(32, 8)?]);
+    for request in [
+        SendRequest::gather(0, &source).write_to(word),
+        SendRequest::fetch_add(0, word, one, memory.destination(16, 8)?),
+        SendRequest::compare_swap(0, word, two, seven, memory.destination(24, 8)?),
+        SendRequest::read(0, word, &result),
+    ] {
+        xrc.initiator.post(srq.number(), request)?;
+        bench.sent()??;
+    }
+    let words = contents::<40>(&memory, 0)?;
+    ensure!(
+        words == *[7, 1, 1, 2, 7].map(|byte| [byte; 8]).as_flattened(),
+        "the word and its copies are {words:02x?}"
     );
     Ok(())
 }

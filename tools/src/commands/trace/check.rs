@@ -6,17 +6,21 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use mlx4_model::layout::Kind;
-use mlx4_model::{Replay, Verdict};
+use mlx4_model::{Options, Replay, Verdict};
 
+use super::xrc::Rules;
 use crate::fields;
-use crate::files::trace::{self, Event};
+use crate::files::trace::{self, Event, Record};
 
 /// After so many, later ones are mostly consequences.
 const MOST_SHOWN: usize = 100;
+/// Far more records than come before any driver's QUERY_FW.
+const MOST_HELD: usize = 4096;
+const NEWEST: &str = "cx3pro";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The trace
+    /// The trace, or - for standard input
     file: PathBuf,
     /// Which card to compare with [default: the one nearest to the trace's firmware]
     #[arg(long, value_parser = ["cx2", "cx3", "cx3pro"])]
@@ -33,16 +37,18 @@ struct Pending {
     input: Vec<u8>,
 }
 
-struct Checker<'a, W> {
+struct Checker<W> {
     replay: Replay,
-    out: &'a mut W,
+    xrc: Rules,
+    pending: Option<Pending>,
+    out: W,
     commands: usize,
     broken: BTreeSet<String>,
     warnings: BTreeSet<String>,
     differences: BTreeSet<String>,
 }
 
-impl<W: Write> Checker<'_, W> {
+impl<W: Write> Checker<W> {
     fn report_rule(&mut self, us: u64, violation: &Event) -> Result<()> {
         let is_warning = matches!(violation, Event::Violation { warning: true, .. });
         let (shown, text) =
@@ -110,57 +116,92 @@ impl<W: Write> Checker<'_, W> {
     }
 }
 
-fn nearest_card(args: &Args) -> Result<&'static str> {
-    let mut version = None;
-    trace::read(&args.file, |record| {
-        version = version.take().or(record.event.firmware_version());
+impl<W: Write> Checker<W> {
+    fn take(&mut self, Record { us, event }: Record) -> Result<()> {
+        if matches!(event, Event::Reset { .. } | Event::Command { .. }) {
+            self.pending.take().map_or(Ok(()), |command| self.unanswered(&command))?;
+        }
+        self.xrc.take(&event).iter().try_for_each(|finding| self.report_rule(us, finding))?;
+        match event {
+            Event::Reply { status, out_param, mailbox, .. } => {
+                let command = self.pending.take();
+                command.map_or(Ok(()), |command| {
+                    self.compare(&command, status, out_param.value(), &mailbox.0)
+                })?;
+            }
+            Event::Violation { .. } => self.report_rule(us, &event)?,
+            Event::Command { name, opcode, op_modifier, in_modifier, in_param, mailbox } => {
+                let (modifiers, in_param) = ((op_modifier, in_modifier), in_param.value());
+                self.pending = Some(Pending { us, name, opcode, modifiers, in_param, input: mailbox.0 });
+            }
+            Event::Reset { .. } => self.replay.reset(),
+            _ => {}
+        }
         Ok(())
-    })?;
-    Ok(match version.and_then(|version| version.split('.').nth(1)?.parse::<u16>().ok()) {
-        Some(..10) => "cx2",
-        Some(10..30) => "cx3",
-        _ => "cx3pro",
-    })
+    }
+}
+
+/// Checks a trace as it is read. The first records wait until the firmware's version tells which card to model.
+pub struct Check<W> {
+    checker: Checker<W>,
+    card: Option<String>,
+    held: Vec<Record>,
+}
+
+impl<W: Write> Check<W> {
+    pub fn new(card: Option<&str>, out: W) -> Result<Self> {
+        let (xrc, pending, commands, broken, warnings, differences) = Default::default();
+        let replay = Replay::new(&Options::default());
+        let checker = Checker { replay, xrc, pending, out, commands, broken, warnings, differences };
+        let mut check = Self { checker, card: None, held: Vec::new() };
+        card.map_or(Ok(()), |card| check.choose(card)).map(|()| check)
+    }
+
+    fn choose(&mut self, card: &str) -> Result<()> {
+        self.checker.replay = Replay::new(&format!("card={card}").parse()?);
+        self.card = Some(card.into());
+        self.held.drain(..).try_for_each(|record| self.checker.take(record))
+    }
+
+    pub fn take(&mut self, record: Record) -> Result<()> {
+        if self.card.is_some() {
+            return self.checker.take(record);
+        }
+        let version = record.event.firmware_version();
+        self.held.push(record);
+        match version.and_then(|version| version.split('.').nth(1)?.parse::<u16>().ok()) {
+            Some(..10) => self.choose("cx2"),
+            Some(10..30) => self.choose("cx3"),
+            None if self.held.len() < MOST_HELD => Ok(()),
+            _ => self.choose(NEWEST),
+        }
+    }
+
+    /// Gives the number of broken rules.
+    pub fn finish(mut self) -> Result<usize> {
+        if self.card.is_none() {
+            self.choose(NEWEST)?;
+        }
+        let (mut checker, card) = (self.checker, self.card.unwrap_or_default());
+        checker.pending.take().map_or(Ok(()), |command| checker.unanswered(&command))?;
+        let Checker { commands, broken, differences, mut out, .. } = checker;
+        writeln!(
+            out,
+            "{commands} commands ran on the model of a {card}; replies differ in {} fields",
+            differences.len()
+        )?;
+        Ok(broken.len())
+    }
 }
 
 pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
-    let card = args.card.clone().map_or_else(|| nearest_card(args).map(String::from), Ok)?;
-    let replay = Replay::new(&format!("card={card}").parse()?);
-    let mut checker = Checker {
-        replay,
-        out,
-        commands: 0,
-        broken: BTreeSet::new(),
-        warnings: BTreeSet::new(),
-        differences: BTreeSet::new(),
-    };
-    let mut pending: Option<Pending> = None;
-    trace::read(&args.file, |record| match record.event {
-        Event::Reply { status, out_param, mailbox, .. } => pending
-            .take()
-            .map_or(Ok(()), |command| checker.compare(&command, status, out_param.value(), &mailbox.0)),
-        Event::Violation { .. } => checker.report_rule(record.us, &record.event),
-        Event::Reset { .. } | Event::Command { .. } => {
-            pending.take().map_or(Ok(()), |command| checker.unanswered(&command))?;
-            match record.event {
-                Event::Command { name, opcode, op_modifier, in_modifier, in_param, mailbox } => {
-                    let (modifiers, in_param) = ((op_modifier, in_modifier), in_param.value());
-                    pending =
-                        Some(Pending { us: record.us, name, opcode, modifiers, in_param, input: mailbox.0 });
-                }
-                _ => checker.replay.reset(),
-            }
-            Ok(())
-        }
-        _ => Ok(()),
+    let (mut check, mut has_commands) = (Check::new(args.card.as_deref(), out)?, false);
+    trace::read(&args.file, |record| {
+        has_commands |= matches!(record.event, Event::Command { .. });
+        check.take(record)
     })?;
-    pending.map_or(Ok(()), |command| checker.unanswered(&command))?;
-    let Checker { commands, broken, differences, out, .. } = checker;
-    writeln!(
-        out,
-        "{commands} commands ran on the model of a {card}; replies differ in {} fields",
-        differences.len()
-    )?;
-    ensure!(broken.is_empty(), "the trace breaks the model's rules in {} ways", broken.len());
+    let broken = check.finish()?;
+    ensure!(broken == 0, "the trace breaks the model's rules in {broken} ways");
+    ensure!(has_commands, "the trace has no command to check");
     Ok(())
 }

@@ -35,65 +35,83 @@ pub struct Args {
 
 /// The values of each field of each subject.
 #[derive(Default)]
-struct Summary(BTreeMap<String, BTreeMap<String, BTreeSet<String>>>);
+pub struct Summary {
+    subjects: BTreeMap<String, BTreeMap<String, BTreeSet<String>>>,
+    /// Only RST2INIT tells a target from an initiator.
+    roles: HashMap<u32, String>,
+}
 
 impl Summary {
     fn of(path: &Path) -> Result<Summary> {
         let mut summary = Summary::default();
-        // Only RST2INIT tells a target from an initiator.
-        let mut roles = HashMap::new();
         trace::read(path, |record| {
-            let role =
-                |roles: &HashMap<u32, String>, qpn| roles.get(&qpn).map_or("unknown".into(), String::clone);
-            match record.event {
-                Event::Command { name, opcode, op_modifier, in_modifier, in_param, mut mailbox } => {
-                    let mut values = fields::input(opcode, op_modifier, in_modifier, &mailbox.0);
-                    values.push(Value::new("op_modifier", Kind::Value, op_modifier.into()));
-                    // Elsewhere it is an address.
-                    if matches!(&*name, "MAP_EQ" | "ARM_SRQ") {
-                        values.push(Value::new("in_param", Kind::Value, in_param.value()));
-                    }
-                    mailbox.0.resize(mailbox.0.len().max(QP_CONTEXT + qpc::SIZE), 0);
-                    let qpn = in_modifier & 0xff_ffff;
-                    let subject = match &*name {
-                        "SW2HW_MPT" => format!("{name}/{}", region_role(&mailbox.0)),
-                        "SW2HW_SRQ" if srqc::CQN.is_set(&mailbox.0) => format!("{name}/xrc"),
-                        "SW2HW_SRQ" => format!("{name}/plain"),
-                        "CONF_SPECIAL_QP" => name,
-                        _ if name.ends_with("_QP") && Command::by_opcode(opcode).is_some() => {
-                            if name == "RST2INIT_QP" {
-                                roles.insert(qpn, qp_role(&mailbox.0[QP_CONTEXT..]));
-                            }
-                            format!("{name}/{}", role(&roles, qpn))
-                        }
-                        _ => name,
-                    };
-                    summary.add(subject, values);
-                }
-                Event::Send { qpn, service, wqe } => {
-                    let opcode = wqe::control::OPCODE.get(&wqe.0);
-                    let local =
-                        matches!(opcode as u8, wqe::opcode::FAST_REGISTER | wqe::opcode::LOCAL_INVALIDATE);
-                    let role = if local { "local".into() } else { role(&roles, qpn) };
-                    summary.add(format!("send-{opcode:#04x}/{role}"), fields::send(service, &wqe.0));
-                }
-                Event::Receive { qpn, srqn, wqe } => {
-                    let queue = if srqn.is_some() { "srq" } else { "rq" };
-                    summary.add(
-                        format!("receive-{queue}/{}", role(&roles, qpn)),
-                        fields::receive(srqn.is_some(), &wqe.0),
-                    );
-                }
-                _ => {}
-            }
+            summary.take(record.event);
             Ok(())
         })?;
         Ok(summary)
     }
 
+    fn role(&self, qpn: u32) -> &str {
+        self.roles.get(&qpn).map_or("unknown", String::as_str)
+    }
+
+    pub fn take(&mut self, event: Event) {
+        match event {
+            Event::Command { name, opcode, op_modifier, in_modifier, in_param, mut mailbox } => {
+                let mut values = fields::input(opcode, op_modifier, in_modifier, &mailbox.0);
+                values.push(Value::new("op_modifier", Kind::Value, op_modifier.into()));
+                // Elsewhere it is an address.
+                if matches!(&*name, "MAP_EQ" | "ARM_SRQ") {
+                    values.push(Value::new("in_param", Kind::Value, in_param.value()));
+                }
+                mailbox.0.resize(mailbox.0.len().max(QP_CONTEXT + qpc::SIZE), 0);
+                let qpn = in_modifier & 0xff_ffff;
+                let subject = match &*name {
+                    "SW2HW_MPT" => format!("{name}/{}", region_role(&mailbox.0)),
+                    "SW2HW_SRQ" if srqc::CQN.is_set(&mailbox.0) => format!("{name}/xrc"),
+                    "SW2HW_SRQ" => format!("{name}/plain"),
+                    "CONF_SPECIAL_QP" => name,
+                    _ if name.ends_with("_QP") && Command::by_opcode(opcode).is_some() => {
+                        if name == "RST2INIT_QP" {
+                            self.roles.insert(qpn, qp_role(&mailbox.0[QP_CONTEXT..]));
+                        }
+                        if self.role(qpn).starts_with("xrc") {
+                            // That bit of a number is no accident: a poller routes by it.
+                            let remote = qpc::REMOTE_QPN.get(&mailbox.0[QP_CONTEXT..]);
+                            let numbers = [("qpn.bit_23", qpn.into()), ("remote_qpn.bit_23", remote)];
+                            let numbers = numbers.into_iter().take(1 + usize::from(name == "INIT2RTR_QP"));
+                            values.extend(
+                                numbers
+                                    .map(|(field, number)| Value::new(field, Kind::Value, number >> 23 & 1)),
+                            );
+                        }
+                        format!("{name}/{}", self.role(qpn))
+                    }
+                    _ => name,
+                };
+                self.add(subject, values);
+            }
+            Event::Send { qpn, service, wqe } => {
+                let opcode = wqe::control::OPCODE.get(&wqe.0);
+                let local =
+                    matches!(opcode as u8, wqe::opcode::FAST_REGISTER | wqe::opcode::LOCAL_INVALIDATE);
+                let role = if local { "local" } else { self.role(qpn) };
+                self.add(format!("send-{opcode:#04x}/{role}"), fields::send(service, &wqe.0));
+            }
+            Event::Receive { qpn, srqn, wqe } => {
+                let queue = if srqn.is_some() { "srq" } else { "rq" };
+                self.add(
+                    format!("receive-{queue}/{}", self.role(qpn)),
+                    fields::receive(srqn.is_some(), &wqe.0),
+                );
+            }
+            _ => {}
+        }
+    }
+
     /// Of an address or a number, only whether it is ever set is kept.
     fn add(&mut self, subject: String, values: Vec<Value>) {
-        let fields = self.0.entry(subject).or_default();
+        let fields = self.subjects.entry(subject).or_default();
         for value in values {
             let (is_zero, seen) = (value.is_zero(), fields.entry(value.name).or_default());
             if value.kind == Kind::Value || is_zero && seen.is_empty() {
@@ -105,10 +123,10 @@ impl Summary {
     }
 
     /// Each subject and field that differs, with its values here and in `other`.
-    fn differences<'a>(&'a self, other: &'a Summary) -> Vec<(&'a str, &'a str, [String; 2])> {
+    pub fn differences<'a>(&'a self, other: &'a Summary) -> Vec<(&'a str, &'a str, [String; 2])> {
         let mut differences = Vec::new();
-        for subject in self.0.keys().chain(other.0.keys()).collect::<BTreeSet<_>>() {
-            let sides = [self.0.get(subject), other.0.get(subject)];
+        for subject in self.subjects.keys().chain(other.subjects.keys()).collect::<BTreeSet<_>>() {
+            let sides = [self.subjects.get(subject), other.subjects.get(subject)];
             let [Some(ours), Some(theirs)] = sides else {
                 differences.push((
                     &**subject,
@@ -170,7 +188,7 @@ impl Known {
         let text = text::read(path, MAX_KNOWN)?;
         let lines = (1..)
             .zip(text::lines(&text))
-            .filter(|(_, text)| !text.trim().is_empty() && !text.starts_with('#'));
+            .filter(|(_, text)| !text.trim().is_empty() && !text.trim_start().starts_with('#'));
         lines
             .map(|(line, text)| match text.split_whitespace().collect::<Vec<_>>()[..] {
                 [subjects, fields, _, ..] => {
@@ -205,7 +223,7 @@ pub fn run(args: &Args, out: &mut impl Write) -> Result<()> {
     let mut unexplained = 0;
     for path in &args.traces {
         let summary = Summary::of(path)?;
-        let shared = reference.0.iter().filter(|(subject, _)| summary.0.contains_key(*subject));
+        let shared = reference.subjects.iter().filter(|(subject, _)| summary.subjects.contains_key(*subject));
         let (subjects, fields) =
             shared.fold((0, 0), |(subjects, fields), (_, own)| (subjects + 1, fields + own.len()));
         let (first, second) = (args.reference.display(), path.display());

@@ -1,9 +1,10 @@
 //! `mlx4ctl trace`: printing, comparing and checking what a driver told a card.
 
-mod check;
-mod diff;
+pub mod check;
+pub mod diff;
 mod explain;
 mod show;
+mod xrc;
 
 use std::io::{self, BufWriter, Write};
 
@@ -18,7 +19,7 @@ pub enum Command {
     #[command(after_help = "The exit status is 1 if they differ.\n\n\
                       Example: mlx4ctl trace diff linux.jsonl ours.jsonl")]
     Diff(diff::Args),
-    /// Run a trace's commands on the model, and show the rules that they break and the replies that differ
+    /// Run a trace on the model, and show the rules that it breaks, XRC's among them, and the replies that differ
     #[command(after_help = "The exit status is 1 if a rule is broken. A warning does not count.\n\n\
                       Example: mlx4ctl trace check first-run.jsonl")]
     Check(check::Args),

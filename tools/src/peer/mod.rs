@@ -1,9 +1,12 @@
-//! The TCP connection over which two hosts agree on their queues. Every wait ends, and notices Ctrl-C.
+//! The connection over which two hosts agree on their queues: TCP, or one of the fabric's own.
 
-use std::fmt;
+mod arp;
+mod cm;
+mod wait;
+
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -13,14 +16,15 @@ use mlx4_fabric::ipoib::{Config, Interface, IpNet};
 use mlx4_fabric::sa::SubnetAdmin;
 use mlx4_vfio::{Device, Locator};
 use nix::libc;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::poll::PollFlags;
 use nix::sys::socket::{MsgFlags, recv};
 use socket2::{Domain, Socket, Type};
 
 use crate::card::link::{Activation, Link, LinkArgs};
+use crate::hung_up::HungUp;
 use crate::terminal::{Usage, check_interrupt, progress, say};
-
-const SLICE: Duration = Duration::from_millis(50);
+use cm::{Ends, Relay, Switchboard};
+use wait::{SLICE, has_news, within};
 
 #[derive(Clone, clap::Args)]
 pub struct PeerArgs {
@@ -51,10 +55,9 @@ impl PeerArgs {
 
     /// Before the card boots, so that an early client waits and is not refused.
     pub fn prepare(&self, card: &Locator) -> Result<Meeting> {
-        let Self { host, port, bind_source_ip: source, .. } = self;
+        let Self { host, bind_source_ip: source, .. } = self;
         let place = if let Some(host) = host {
-            let addresses = (host.as_str(), *port).to_socket_addrs();
-            let mut addresses: Vec<_> = addresses.with_context(|| format!("looking up {host:?}"))?.collect();
+            let mut addresses = self.look_up(host)?;
             if let Some(source) = *source {
                 addresses.retain(|address| address.is_ipv4() == source.is_ipv4());
                 ensure!(
@@ -67,6 +70,24 @@ impl PeerArgs {
         } else {
             Place::Here(self.listen(card)?)
         };
+        Ok(Meeting { place, args: self.clone() })
+    }
+
+    fn look_up(&self, host: &str) -> Result<Vec<SocketAddr>> {
+        Ok((host, self.port).to_socket_addrs().with_context(|| format!("looking up {host:?}"))?.collect())
+    }
+
+    /// For an exchange through the fabric's connection manager, and not over TCP.
+    pub fn prepare_for_cm(&self) -> Result<Meeting> {
+        let addresses = self.host.as_deref().map(|host| self.look_up(host)).transpose()?;
+        let server = addresses.and_then(|all| all.into_iter().min_by_key(SocketAddr::is_ipv6));
+        // Connecting a datagram socket sends nothing. It only asks the kernel's routes.
+        let routed = server.filter(SocketAddr::is_ipv4).and_then(|server| {
+            let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
+            socket.connect(server).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
+        });
+        let own = self.bind_source_ip.or(self.ipoib.map(|net| net.addr())).or(routed);
+        let place = Place::Fabric(Ends { own, server: server.map(|server| server.ip()), port: self.port });
         Ok(Meeting { place, args: self.clone() })
     }
 
@@ -116,6 +137,7 @@ impl PeerArgs {
 enum Place {
     Here(Vec<TcpListener>),
     Server(Vec<SocketAddr>),
+    Fabric(Ends),
 }
 
 pub struct Meeting {
@@ -125,7 +147,7 @@ pub struct Meeting {
 
 impl Meeting {
     pub fn needs_management(&self) -> bool {
-        self.args.ipoib.is_some()
+        self.args.ipoib.is_some() || matches!(self.place, Place::Fabric(_))
     }
 
     /// Gives up if one of the `earlier` peers hangs up.
@@ -154,6 +176,7 @@ impl Meeting {
                     }))
                 })
             }
+            Place::Fabric(_) => bail!("an exchange through the connection manager has only one peer"),
         }?;
         stream.set_nodelay(true)?;
         stream.set_write_timeout(Some(timeout))?;
@@ -163,65 +186,46 @@ impl Meeting {
     /// The peer comes first unless it is met over the link, since a link may need the other end's card to be
     /// running, and that may start much later.
     pub fn meet_and_link(&self, device: &Device, on_model: bool, args: &LinkArgs) -> Result<(Peer, Link)> {
-        if let Some(address) = self.args.ipoib {
+        if self.needs_management() {
             let link = args.await_manager(device, self.args.timeout())?;
-            let interface = Interface::start(
-                device,
-                &SubnetAdmin::new(device, link.port)?,
-                Config::new("mlx4ib%d").address(address),
-            )?;
-            return Ok((Peer { _carrier: Some(Carrier(interface)), ..self.meet(&[])? }, link));
+            let admin = SubnetAdmin::new(device, link.port)?;
+            let mut carrier = Carrier { switchboard: None, interface: None, admin };
+            if let Place::Fabric(ends) = self.place {
+                if let Ends { own: None, server: None, .. } = ends {
+                    let gid = carrier.admin.port().gid(0)?;
+                    say(format_args!(
+                        "a client names this host as {gid}; --bind_source_ip gives it an IPv4 address too"
+                    ));
+                }
+                carrier.switchboard = Some(Switchboard::new(device, &carrier.admin, ends)?);
+            } else if let Some(address) = self.args.ipoib {
+                let config = Config::new("mlx4ib%d").address(address);
+                carrier.interface = Some(Interface::start(device, &carrier.admin, config)?);
+            }
+            return Ok((self.meet_over(device, Some(carrier))?, link));
         }
         let (peer, lid) = (self.meet(&[])?, if self.args.is_server() { 1 } else { 2 });
         let link = args.bring_up_while(device, on_model, lid, &|| peer.check())?;
-        ensure!(
-            link.activation != Activation::ForcedLoopback,
-            "port {} has no link; check the cable",
-            link.port
-        );
+        ensure!(link.activation != Activation::ForcedLoopback, link.why_unlinked(device));
         Ok((peer, link))
     }
-}
 
-/// Repeats `attempt`, which waits a little, until it gives something. Fails with `late` after `timeout`.
-fn within<T>(timeout: Duration, late: &str, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let start = Instant::now();
-    loop {
-        check_interrupt()?;
-        if let Some(value) = attempt()? {
-            return Ok(value);
-        }
-        ensure!(start.elapsed() < timeout, "{late} within {timeout:?}");
+    /// Hangs up, and meets the peer anew, as when both ends are started again.
+    pub fn meet_again(&self, device: &Device, Peer { socket, relay, carrier, .. }: Peer) -> Result<Peer> {
+        drop((socket, relay));
+        self.meet_over(device, carrier)
+    }
+
+    fn meet_over(&self, device: &Device, mut carrier: Option<Carrier>) -> Result<Peer> {
+        let timeout = self.args.timeout();
+        let Some(switchboard) = carrier.as_mut().and_then(|carrier| carrier.switchboard.as_mut()) else {
+            return Ok(Peer { carrier, ..self.meet(&[])? });
+        };
+        progress("waiting for the other end");
+        let (socket, relay) = switchboard.meet(device, timeout)?;
+        Ok(Peer { relay: Some(relay), carrier, ..Peer::new(socket, timeout) })
     }
 }
-
-/// Whether any of `sockets` has one of `events`, or has failed, within `wait`.
-fn has_news<'a>(
-    sockets: impl IntoIterator<Item = BorrowedFd<'a>>,
-    events: PollFlags,
-    wait: Duration,
-) -> bool {
-    let mut sockets: Vec<_> = sockets.into_iter().map(|socket| PollFd::new(socket, events)).collect();
-    poll(&mut sockets, PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX)).is_ok_and(|ready| ready > 0)
-}
-
-/// The peer has closed the connection, as it does when it dies.
-#[derive(Debug)]
-pub enum HungUp {
-    InMidRun,
-    Before(String),
-}
-
-impl fmt::Display for HungUp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::InMidRun => f.write_str("the peer hung up in the middle of the test"),
-            Self::Before(what) => write!(f, "the peer hung up before it sent {what}"),
-        }
-    }
-}
-
-impl std::error::Error for HungUp {}
 
 #[derive(PartialEq)]
 pub enum Sign {
@@ -235,19 +239,26 @@ pub struct Peer {
     timeout: Duration,
     /// When the last message to it began.
     pub last_sent: Instant,
-    /// After the socket, so that it carries the farewell.
-    _carrier: Option<Carrier>,
+    /// After the socket, so that they carry the farewell.
+    relay: Option<Relay>,
+    carrier: Option<Carrier>,
 }
 
-struct Carrier(Interface);
+/// What an exchange over the card itself needs.
+struct Carrier {
+    switchboard: Option<Switchboard>,
+    interface: Option<Interface>,
+    admin: SubnetAdmin,
+}
 
 impl Drop for Carrier {
     /// Waits, for a while, until TCP has had its last word.
     fn drop(&mut self) {
+        let Some(interface) = &self.interface else { return };
         for _ in 0..20 {
-            let before = self.0.counters();
+            let before = interface.counters();
             std::thread::sleep(4 * SLICE);
-            if self.0.counters() == before {
+            if interface.counters() == before {
                 break;
             }
         }
@@ -256,7 +267,23 @@ impl Drop for Carrier {
 
 impl Peer {
     fn new(socket: impl Into<OwnedFd>, timeout: Duration) -> Self {
-        Self { socket: socket.into().into(), timeout, last_sent: Instant::now(), _carrier: None }
+        Self { socket: socket.into().into(), timeout, last_sent: Instant::now(), relay: None, carrier: None }
+    }
+
+    /// A port has only one, so whoever else needs it shares that of the exchange.
+    pub fn admin(&self) -> Option<&SubnetAdmin> {
+        self.carrier.as_ref().map(|carrier| &carrier.admin)
+    }
+
+    pub fn is_over_cm(&self) -> bool {
+        self.relay.is_some()
+    }
+
+    /// What it has written next, which stays unread.
+    pub fn next_byte(&self) -> Option<u8> {
+        let mut byte = [0];
+        let peeked = recv(self.socket.as_raw_fd(), &mut byte, MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT);
+        (peeked == Ok(1)).then_some(byte[0])
     }
 
     /// Two ends in one process.
@@ -269,10 +296,7 @@ impl Peer {
         if !has_news([self.socket.as_fd()], PollFlags::POLLIN, wait) {
             return Sign::Silent;
         }
-        match recv(self.socket.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK) {
-            Ok(1) => Sign::HasWritten,
-            _ => Sign::HungUp,
-        }
+        self.next_byte().map_or(Sign::HungUp, |_| Sign::HasWritten)
     }
 
     /// Even if it wrote something first.

@@ -1,0 +1,21 @@
+//! The one failure that both the exchange with a peer and the diagnosis of a link must know.
+
+use std::fmt;
+
+/// The peer has closed the connection, as it does when it dies.
+#[derive(Debug)]
+pub enum HungUp {
+    InMidRun,
+    Before(String),
+}
+
+impl fmt::Display for HungUp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::InMidRun => f.write_str("the peer hung up in the middle of the test"),
+            Self::Before(what) => write!(f, "the peer hung up before it sent {what}"),
+        }
+    }
+}
+
+impl std::error::Error for HungUp {}
