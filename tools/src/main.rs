@@ -2,9 +2,9 @@
 
 mod card;
 mod commands;
+mod failure;
 mod fields;
 mod files;
-mod hung_up;
 mod machine;
 mod pattern;
 mod peer;

@@ -47,6 +47,11 @@ impl CardArgs {
             (Error::Io { action, .. }, _) if action.contains("DMA") => {
                 "`mlx4ctl doctor` checks the host's memory and its limits"
             }
+            (Error::Unsupported(text), Some(_))
+                if ["the card reports", "the firmware asks"].iter().any(|start| text.starts_with(start)) =>
+            {
+                "Its reply may have been damaged: look for PCIe errors in the kernel's log, and run it again"
+            }
             // A card may dislike what this driver does differently from Linux.
             (Error::Command { .. } | Error::Timeout { .. } | Error::Fatal { .. }, Some(stage))
                 if stage >= Stage::MapIcm && !self.like_linux =>

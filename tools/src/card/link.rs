@@ -11,7 +11,7 @@ use mlx4_vfio::{
 use serde::Serialize;
 
 use crate::card::roce::{self, Roce, RoceArgs};
-use crate::hung_up::HungUp;
+use crate::failure::{HungUp, Silence};
 use crate::terminal::{check_interrupt, progress};
 
 /// A card needs about 10 s from reset to link.
@@ -194,7 +194,16 @@ impl Link {
         };
         let has_flapped =
             std::iter::from_fn(|| device.next_event()).any(|event| event == Event::PortDown(port));
-        let has_lost_link = has_flapped || info.state != PortState::Active;
+        // A peer that leaves takes the link down too, which must not hide why the two could not agree.
+        let is_unanswered = match work {
+            Some(syndrome) => matches!(syndrome, Syndrome::RetriesExceeded | Syndrome::Flushed),
+            None => {
+                error.is::<HungUp>()
+                    || error.is::<Silence>()
+                    || matches!(error.downcast_ref(), Some(Error::LinkDown { .. }))
+            }
+        };
+        let has_lost_link = is_unanswered && (has_flapped || info.state != PortState::Active);
         let cause = match self.activation {
             Activation::ForcedLoopback if work.is_some() => {
                 format!("{}. The card does not loop back without one", self.why_unlinked(device))

@@ -21,7 +21,7 @@ use nix::sys::socket::{MsgFlags, recv};
 use socket2::{Domain, Socket, Type};
 
 use crate::card::link::{Activation, Link, LinkArgs};
-use crate::hung_up::HungUp;
+use crate::failure::HungUp;
 use crate::terminal::{Usage, check_interrupt, progress, say};
 use cm::{Ends, Relay, Switchboard};
 use wait::{SLICE, has_news, within};

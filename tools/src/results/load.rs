@@ -117,7 +117,9 @@ fn from_ours(fields: Map<String, Value>) -> Result<Saved> {
 fn from_perftest(mut info: Map<String, Value>, results: Vec<Value>) -> Result<Saved> {
     ensure!(!results.is_empty(), "it has settings but no results, so it is cut short");
     let (mut rows, mut unit) = (Vec::new(), None);
-    for result in results {
+    restore_numbers(&mut info);
+    for mut result in results {
+        result.as_object_mut().into_iter().for_each(restore_numbers);
         ensure!(
             result.get("MsgSize").is_some(),
             "it has no message size, which perftest leaves out with --output"
@@ -134,6 +136,17 @@ fn from_perftest(mut info: Map<String, Value>, results: Vec<Value>) -> Result<Sa
     }
     info.extend(unit.map(|unit| ("bandwidth_unit".into(), unit.to_string().into())));
     assemble(info, rows)
+}
+
+/// Other programs save a count as `4096.0` or as `"4096"`, and what is missing as null.
+fn restore_numbers(fields: &mut Map<String, Value>) {
+    fields.retain(|_, value| !value.is_null());
+    for (_, value) in fields.iter_mut().filter(|(key, _)| *key != "Device") {
+        let quoted = value.as_str().and_then(|text| text.parse::<serde_json::Number>().ok()?.as_f64());
+        if let Some(number) = value.as_f64().or(quoted) {
+            *value = if number == number as i64 as f64 { (number as i64).into() } else { number.into() };
+        }
+    }
 }
 
 /// perftest's JSON does not name its unit, but the message rate tells, since the two differ by a factor of 119.

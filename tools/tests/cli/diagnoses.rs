@@ -78,6 +78,14 @@ fn the_first_line_names_the_cause_and_the_advice_works() {
     }
 }
 
+/// Most of a reply's bytes are of no use to the driver, so only some damage shows.
+#[test]
+fn a_reply_that_makes_no_sense_is_suspected() {
+    let mut runs = (1..=40).map(|seed| xrc(&format!("corrupt=reply@{},seed={seed}", 2 + seed % 5), ""));
+    let failed = runs.find(|run| run.err.contains("which no known mlx4 card does")).unwrap();
+    assert_has(failed.err.lines().next().unwrap(), &["Its reply may have been damaged", "run it again"]);
+}
+
 #[test]
 fn no_fault_is_left_out() {
     let refusal = run("model inject --socket none nonsense=1").err;

@@ -42,7 +42,7 @@ fn endless_input_is_refused() {
         ("trace diff trace trace --known /dev/zero", "the limit is 1 MiB"),
         ("trace show /dev/zero", "not a trace"),
         ("report /dev/zero", "the limit is 64 MiB"),
-        ("decode cqe /dev/zero", "the limit is 1 MiB"),
+        ("decode cqe /dev/zero", "the limit is 64 MiB"),
         ("cmd -d model -f /dev/zero", "too large"),
     ] {
         confined(&lab, command).assert_fails(1, text);

@@ -123,6 +123,10 @@ fn runs_are_joined_only_if_they_are_alike_and_none_is_dropped() {
         &["Joined from 4k-new, 64k-new", "4096 30.0000 20.0000 0.67 65536 50.0000 40.0000 0.80"],
     );
 
+    let whole = bandwidth(2048, 4096, 20.0);
+    let resaved = whole.replace("4096", "4096.0").replace("2048", "\"2048\", \"Link_type\": null");
+    assert_eq!(report("--csv", resaved).output(), report("--csv", whole).output());
+
     let [first, second] = [20.0, 30.0].map(|gigabits| bandwidth(2048, 4096, gigabits));
     let merged = format!("{},{}", first.trim_end().trim_end_matches('}'), &second[1..]);
     for text in [
@@ -188,13 +192,13 @@ fn plots_can_be_read() {
     let bandwidths = format!("#bytes #iterations BW average[Gb/sec]\n{}", rows("9.00"));
     lab.write(
         "many",
-        bandwidths.repeat(12) + &format!("#bytes #iterations t_typical[usec]\n{}", rows("1.50")).repeat(2),
+        bandwidths.repeat(15) + &format!("#bytes #iterations t_typical[usec]\n{}", rows("1.50")).repeat(2),
     );
     lab.run("report many").output();
     let svg = lab.read("mlx4-plots/bandwidth.svg");
     let curves =
         svg.lines().filter(|tag| tag.starts_with("<polyline") && attribute(tag, "stroke-width") == "2");
-    assert_eq!(BTreeSet::from_iter(curves.map(|tag| attribute(tag, "stroke"))).len(), 12);
+    assert_eq!(BTreeSet::from_iter(curves.map(|tag| attribute(tag, "stroke"))).len(), 15);
 
     // Two panels share the width. A letter of this font takes up to 8 units.
     let svg = lab.read("mlx4-plots/comparison.svg");

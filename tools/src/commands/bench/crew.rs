@@ -12,7 +12,7 @@ use mlx4_vfio::Device;
 use super::lane::Lane;
 use super::plan::Length;
 use super::watch::{Clock, Phase, Signs, Watch};
-use crate::hung_up::HungUp;
+use crate::failure::HungUp;
 use crate::machine::pin_to;
 use crate::peer::{Peer, Sign};
 use crate::terminal::check_interrupt;

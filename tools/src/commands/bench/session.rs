@@ -19,7 +19,7 @@ use super::plan::{Plan, Side, Verb};
 use super::sheet::{Flight, Sheet};
 use super::statistics::Rates;
 use crate::card::link::Link;
-use crate::hung_up::HungUp;
+use crate::failure::{HungUp, Silence};
 use crate::peer::{Peer, Sign};
 use crate::terminal::check_interrupt;
 
@@ -207,7 +207,10 @@ impl<'a> Session<'a> {
             if since.elapsed() >= self.crew.timeout {
                 let channels = self.lanes.iter_mut().flat_map(|lane| &mut lane.channels);
                 let now: Vec<_> = channels.map(|channel| channel.next_psn()).collect::<Result<_>>()?;
-                ensure!(now != psns, "the client has sent nothing for {:?}", self.crew.timeout);
+                ensure!(
+                    now != psns,
+                    Silence(format!("the client has sent nothing for {:?}", self.crew.timeout))
+                );
                 (psns, since) = (now, Instant::now());
             }
         }

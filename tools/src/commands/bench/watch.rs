@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use mlx4_vfio::Device;
 
 use super::plan::Length;
+use crate::failure::Silence;
 
 /// The CPU's own counter, where that runs at a constant rate.
 pub(super) struct Clock {
@@ -126,8 +127,10 @@ impl<'a> Watch<'a> {
         ensure!(!self.signs.stop.load(Relaxed), "stopped");
         ensure!(
             self.silence() < self.patience,
-            "nothing has come for {:?}; do both ends have the same flags, and a way to each other?",
-            self.timeout
+            Silence(format!(
+                "nothing has come for {:?}; do both ends have the same flags, and a way to each other?",
+                self.timeout
+            ))
         );
         Ok(())
     }

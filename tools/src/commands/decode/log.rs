@@ -89,7 +89,8 @@ impl<'a> Scanner<'a> {
         } else if word.contains("mlx4") {
             self.speaker = Speaker::Mlx4;
             if matches!(&*word, "mlx4_core" | "mlx4_en") {
-                let name = rest.trim_start_matches(|letter: char| letter.is_whitespace() || ":>".contains(letter));
+                let name =
+                    rest.trim_start_matches(|letter: char| letter.is_whitespace() || ":>".contains(letter));
                 let end = name.char_indices().take(32).find(|(_, letter)| letter.is_whitespace());
                 self.device = end.and_then(|(end, _)| name[..end].strip_suffix(':'));
             }

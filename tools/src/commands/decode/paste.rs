@@ -7,6 +7,9 @@ use anyhow::{Result, bail, ensure};
 /// Far more than any structure, and little enough to answer at once.
 pub const MAX_BYTES: usize = 64 << 10;
 
+/// No dump that has a text column has more words on a line.
+const WIDEST_ROW: usize = 64;
+
 /// The hex of one line.
 struct Row<'a> {
     line: usize,
@@ -69,7 +72,8 @@ fn parse_line(line: usize, text: &str) -> Result<Option<Row<'_>>> {
         let (before, rest) = text.split_at(start);
         // The text may start with a quote or a comma, which is then part of the gap.
         let gap = &before[before.trim_end_matches(is_separator).len()..];
-        let may_be_text = gap.contains("  ") || digits(token).is_none() || words.concat().len() >= 32;
+        let may_be_text = words.len() <= WIDEST_ROW
+            && (gap.contains("  ") || digits(token).is_none() || words.concat().len() >= 32);
         if token.starts_with(['|', '>']) || may_be_text && is_text_column(&words, rest) {
             break;
         }
@@ -152,14 +156,15 @@ fn check_indices(rows: &[Row<'_>]) -> Result<()> {
 
 /// Words are big-endian. `word_bytes` says how wide they are when their leading zeroes are missing.
 pub fn parse(text: &str, word_bytes: Option<usize>) -> Result<Vec<u8>> {
-    let (mut rows, mut stars) = (Vec::new(), Vec::new());
+    let (mut rows, mut stars, mut words) = (Vec::new(), Vec::new(), 0);
     for (line, text) in (1..).zip(crate::text::lines(text)) {
         ensure!(text.len() <= 4 * MAX_BYTES, "line {line} is longer than any structure");
         // Mail quotes with `>`.
         match text.trim_start_matches(|letter: char| letter == '>' || letter.is_whitespace()).trim_end() {
             "*" => stars.push(rows.len()),
-            text => rows.extend(parse_line(line, text)?),
+            text => rows.extend(parse_line(line, text)?.inspect(|row| words += row.words.len())),
         }
+        ensure!(words <= 2 * MAX_BYTES, "the input has more than {MAX_BYTES} bytes");
     }
     drop_address_column(&mut rows);
     let has_offsets = rows.iter().any(|row| row.offset.is_some());

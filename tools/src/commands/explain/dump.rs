@@ -41,21 +41,18 @@ pub(super) fn account(dump: &Value) -> Account {
     account.keep("pci", &dump["card"]["pci"]);
 
     error_buffer(&mut account, &dump["card"]["error_buffer"]);
+    let reason = plain(&dump["reason"]);
+    if reason.contains("interrupt") || reason.contains("MSI-X") {
+        account.advise("Check the host's interrupt remapping, or run it again with --no-interrupts.");
+    } else if !matches!(&*reason, "mlx4ctl dump" | "SIGUSR1") {
+        account.advise("Follow any advice in the reason above. `mlx4ctl selftest` tests the card alone.");
+    }
     let mut story = Story::default();
     let events = list(&dump["last_events"]).iter().filter_map(|event| trace::Record::deserialize(event).ok());
     events.for_each(|record| story.take(&record.event.tidied()));
     bus(&mut account, &dump["card"]["pci"]);
     records(&mut account, list(&dump["card"]["records"]));
     story.tell(&mut account);
-
-    let reason = plain(&dump["reason"]);
-    if reason.contains("interrupt") || reason.contains("MSI-X") {
-        account.advise("Check the host's interrupt remapping, or run it again with --no-interrupts.");
-    } else if !matches!(&*reason, "mlx4ctl dump" | "SIGUSR1") {
-        account.advise(
-            "Follow the advice in the reason, if it has any. `mlx4ctl selftest` tests the card alone.",
-        );
-    }
     account
 }
 

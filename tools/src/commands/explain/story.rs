@@ -56,7 +56,9 @@ impl Story {
             account.facts.insert("last stage".into(), stage);
         }
         for command in self.hangs.into_iter().chain(self.open) {
-            account.find(format!("{command} got no reply: the firmware or the host hung there."));
+            account.find(format!(
+                "{command} got no reply: the firmware or the host hung there, or the run was ended."
+            ));
             account.advise("Look for IOMMU faults in the kernel's log, and run `mlx4ctl selftest`, which tries each way of booting.");
             account.facts.insert(command, "no reply".into());
         }

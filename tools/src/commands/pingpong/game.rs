@@ -11,7 +11,7 @@ use mlx4_vfio::{
 
 use super::{Address, Args, post_mortem};
 use crate::card::link::Link;
-use crate::hung_up::HungUp;
+use crate::failure::{HungUp, Silence};
 use crate::peer::Peer;
 use crate::terminal::check_interrupt;
 
@@ -164,8 +164,10 @@ impl<'a> Game<'a> {
             let waited = self.device.now() - start;
             ensure!(
                 waited < self.args.peer.timeout(),
-                "the peer was silent for {:?}; do both ends have the same -n?",
-                self.args.peer.timeout()
+                Silence(format!(
+                    "the peer was silent for {:?}; do both ends have the same -n?",
+                    self.args.peer.timeout()
+                ))
             );
             if waited > Duration::from_millis(1) {
                 is_deserted = peers.iter().any(|peer| peer.has_hung_up() || post_mortem::has_begun(peer));

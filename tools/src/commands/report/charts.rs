@@ -29,8 +29,7 @@ fn figure(runs: &[Run], mut panels: Vec<Panel>) -> Figure {
     for panel in &panels {
         let drawn: BTreeSet<_> = panel.series.iter().flat_map(|series| &series.runs).collect();
         let drawn: Vec<_> = drawn.into_iter().map(|&index| &runs[index]).collect();
-        let varying: BTreeSet<_> =
-            drawn.iter().flat_map(|run| run.differences(drawn[0])).map(|[key, ..]| key).collect();
+        let varying = Run::varying(&drawn);
         for run in drawn {
             let own = run.settings.iter().filter(|(key, _)| varying.contains(key.as_str()));
             let settings: String = own.map(|(key, value)| format!("; {key} {value}")).collect();

@@ -9,8 +9,8 @@ use plotters::prelude::*;
 use super::axis::{Axis, Marks};
 use crate::text::printable;
 
-/// Okabe and Ito's colours, which the colour-blind can tell apart.
-const COLOURS: [RGBColor; 7] = [
+/// The first seven are Okabe and Ito's, which the colour-blind can tell apart.
+const COLOURS: [RGBColor; 12] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
     RGBColor(0, 158, 115),
@@ -18,6 +18,11 @@ const COLOURS: [RGBColor; 7] = [
     RGBColor(230, 159, 0),
     RGBColor(86, 180, 233),
     RGBColor(0, 0, 0),
+    RGBColor(110, 50, 170),
+    RGBColor(150, 170, 0),
+    RGBColor(190, 0, 60),
+    RGBColor(140, 140, 140),
+    RGBColor(110, 70, 30),
 ];
 const FONT: &str = "sans-serif";
 const WIDTH: u32 = 960;
@@ -195,7 +200,9 @@ impl Figure {
                     panels_end + pitch * (nth / across) as i32,
                 );
                 series.stroke(&page, vec![(x, y + 6), (x + 31, y + 6)])?;
-                series.dot(&page, (x + 16, y + 6))?;
+                if series.points.len() <= MAX_DOTS {
+                    series.dot(&page, (x + 16, y + 6))?;
+                }
                 for (line, nth) in lines.iter().zip(0..) {
                     page.draw_text(line, &(FONT, 16).into(), (x + KEY as i32, y + LINE * nth))?;
                 }

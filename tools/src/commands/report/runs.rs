@@ -64,6 +64,16 @@ impl Run {
         both.filter(|[key, ours, theirs]| ours != theirs && !NOTATION.contains(key))
     }
 
+    /// The settings that are not the same in all of `runs` that state them.
+    pub fn varying<'a>(runs: &[&'a Self]) -> HashSet<&'a str> {
+        let mut first = HashMap::new();
+        let all =
+            runs.iter().flat_map(|run| &run.settings).filter(|(key, _)| !NOTATION.contains(&key.as_str()));
+        all.filter(|&(key, value)| *first.entry(key).or_insert(value) != value)
+            .map(|(key, _)| key.as_str())
+            .collect()
+    }
+
     fn only_row(&self) -> Option<&Row> {
         self.bench().and_then(|bench| <&[Row; 1]>::try_from(&bench.sweep[..]).ok()).map(|[row]| row)
     }

@@ -12,6 +12,7 @@ use super::Shape;
 use super::receiver::{Part, Ready, Receiver};
 use super::report::{Destroyed, Tally};
 use crate::card::link::Link;
+use crate::failure::Silence;
 use crate::pattern;
 use crate::terminal::check_interrupt;
 
@@ -204,9 +205,9 @@ impl<'a> Job<'a> {
                 self.device.check_health()?;
                 if stalled > STALL_TIMEOUT {
                     let Tally { sent, received, .. } = self.tally;
-                    bail!(
+                    bail!(Silence(format!(
                         "nothing completed for {STALL_TIMEOUT:?}, with {sent} messages sent and {received} received"
-                    );
+                    )));
                 }
                 self.device.sleep(stalled / 8 + Duration::from_micros(1));
             }

@@ -1,4 +1,4 @@
-//! The one failure that both the exchange with a peer and the diagnosis of a link must know.
+//! The failures of traffic that the state of a link may explain.
 
 use std::fmt;
 
@@ -19,3 +19,15 @@ impl fmt::Display for HungUp {
 }
 
 impl std::error::Error for HungUp {}
+
+/// Nothing came in time.
+#[derive(Debug)]
+pub struct Silence(pub String);
+
+impl fmt::Display for Silence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Silence {}
