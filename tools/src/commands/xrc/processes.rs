@@ -78,9 +78,11 @@ impl Processes {
 
 impl Receivers for Processes {
     fn start(&mut self, targets: Vec<Qpn>) -> Result<()> {
-        let (line, mut inputs) =
-            (serde_json::to_string(&targets)?, self.children.iter_mut().flat_map(|child| &mut child.stdin));
-        inputs.try_for_each(|input| writeln!(input, "{line}")).context("a receiver process has died")
+        let line = serde_json::to_string(&targets)?;
+        self.children.iter_mut().try_for_each(|child| {
+            let sent = child.stdin.iter_mut().try_for_each(|input| writeln!(input, "{line}"));
+            sent.with_context(|| format!("receiver process {} has died", child.id()))
+        })
     }
 
     fn reap(&mut self, freed: &mut Vec<u32>) -> Result<()> {
