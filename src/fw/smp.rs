@@ -36,6 +36,11 @@ pub(crate) trait Attribute: Sized + FromBytes + IntoBytes + Immutable {
         ask(commands, port, modifier, GET, &Self::new_zeroed())?.ok_or_else(refused)
     }
 
+    /// `None` if the port does not have this attribute.
+    fn find(commands: &impl Commands, port: u8) -> Result<Option<Self>> {
+        ask(commands, port, port, GET, &Self::new_zeroed())
+    }
+
     /// Whether the agent accepts.
     fn set(&self, commands: &impl Commands, port: u8) -> Result<bool> {
         Ok(ask(commands, port, port, SET, self)?.is_some())

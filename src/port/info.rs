@@ -276,8 +276,7 @@ impl Port {
             width: [1, 4, 8, 12, 2].get(port.width.trailing_zeros() as usize).copied().unwrap_or(0),
             lane_gbps: port.lane_gbps(),
             is_fdr10: port.lane_gbps() == 10.0
-                && ExtendedPortInfo::get(commands, self.number, self.number)
-                    .is_ok_and(|port| port.is_fdr10()),
+                && ExtendedPortInfo::find(commands, self.number)?.is_some_and(|port| port.is_fdr10()),
             pkey_table_len: (1 << hardware.log_pkeys()).min(TABLE_LEN.into()),
             max_vl_num: port.max_lanes(),
             subnet_timeout: port.subnet_timeout(),

@@ -14,13 +14,22 @@ fn looped(rig: &Rig, cq: &CompletionQueue) -> RcQp {
     qp
 }
 
+/// A responder's error would flush the request on a QP that is its own peer.
+fn pair(rig: &Rig, cq: &CompletionQueue) -> (RcQp, RcQp) {
+    let [mut a, mut b] =
+        [(); 2].map(|()| RcQp::new(rig.pd(), cq, Receives::own(cq, 1), SendQueueConfig::new(1)).unwrap());
+    a.connect(&rig.to(&b)).unwrap();
+    b.connect(&rig.to(&a).remote_access(RemoteAccess::all())).unwrap();
+    (a, b)
+}
+
 #[test]
 fn a_region_has_a_chosen_address_and_keeps_its_key_when_registered_again() {
     static CONSTANT: [u8; 8] = *b"constant";
     let rig = Rig::new();
     let (mut cq, landing, large) = (rig.cq(32), rig.region(8), vec![7_u8; 5 << 20]);
     let mut read = |address, key| {
-        let mut qp = looped(&rig, &cq);
+        let (mut qp, _peer) = pair(&rig, &cq);
         qp.post(SendRequest::read(0, RemoteAddress { address, key }, &[landing.destination(0, 8).unwrap()]))
             .unwrap();
         rig.next(&mut cq).status().map(|()| bytes_of(&landing)).map_err(|error| error.syndrome)

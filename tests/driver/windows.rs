@@ -4,19 +4,22 @@ use mlx4_vfio::*;
 
 use crate::rig::{Rig, assert_fails, bytes_of};
 
-/// A QP that is connected to itself.
-struct Loop<'a> {
+/// A QP that binds windows, and its peer, which uses them.
+struct Pair<'a> {
     rig: &'a Rig,
     qp: RcQp,
+    peer: RcQp,
     cq: CompletionQueue,
 }
 
-impl<'a> Loop<'a> {
+impl<'a> Pair<'a> {
     fn new(rig: &'a Rig) -> Self {
-        let cq = rig.cq(8);
-        let mut qp = RcQp::new(rig.pd(), &cq, Receives::own(&cq, 4), SendQueueConfig::new(4)).unwrap();
-        qp.connect(&rig.to(&qp).remote_access(RemoteAccess::all())).unwrap();
-        Self { rig, qp, cq }
+        let cq = rig.cq(16);
+        let [mut qp, mut peer] = [(); 2]
+            .map(|()| RcQp::new(rig.pd(), &cq, Receives::own(&cq, 4), SendQueueConfig::new(4)).unwrap());
+        qp.connect(&rig.to(&peer).remote_access(RemoteAccess::all())).unwrap();
+        peer.connect(&rig.to(&qp)).unwrap();
+        Self { rig, qp, peer, cq }
     }
 
     fn outcome(&mut self) -> Result<Operation, Syndrome> {
@@ -25,7 +28,7 @@ impl<'a> Loop<'a> {
     }
 
     fn run(&mut self, request: SendRequest<'_>) -> Result<Operation, Syndrome> {
-        self.qp.post(request).unwrap();
+        self.peer.post(request).unwrap();
         self.outcome()
     }
 
@@ -45,9 +48,9 @@ impl<'a> Loop<'a> {
 #[test]
 fn a_window_of_type_1_serves_every_qp_until_its_next_bind() {
     let rig = Rig::new();
-    let (region, mut binder) = (Region::for_windows(rig.pd(), 16).unwrap(), Loop::new(&rig));
+    let (region, mut binder) = (Region::for_windows(rig.pd(), 16).unwrap(), Pair::new(&rig));
     let mut window = MemoryWindow::new(rig.pd(), &region, WindowType::One).unwrap();
-    let can_write = |to| Loop::new(&rig).can_write(to);
+    let can_write = |to| Pair::new(&rig).can_write(to);
     let first = binder.bind(&mut window, 4..8);
     assert_eq!([first, first.offset(1), region.remote()].map(can_write), [true, false, false]);
     let second = binder.bind(&mut window, 12..16);
@@ -69,9 +72,9 @@ fn a_window_of_type_2_serves_its_own_qp_until_either_end_invalidates_it() {
     let region = Region::for_windows(rig.pd(), 16).unwrap();
     let mut window = MemoryWindow::new(rig.pd(), &region, WindowType::Two).unwrap();
     for from_afar in [false, true] {
-        let mut own = Loop::new(&rig);
+        let mut own = Pair::new(&rig);
         let remote = own.bind(&mut window, 0..4);
-        assert!(own.can_write(remote) && !Loop::new(&rig).can_write(remote));
+        assert!(own.can_write(remote) && !Pair::new(&rig).can_write(remote));
         if from_afar {
             own.qp.post_receive(0, &[]).unwrap();
             assert_eq!(
@@ -79,12 +82,13 @@ fn a_window_of_type_2_serves_its_own_qp_until_either_end_invalidates_it() {
                 Ok(Operation::Receive)
             );
         } else {
-            assert_eq!(own.run(SendRequest::local_invalidate(0, remote.key)), Ok(Operation::Invalidate));
+            own.qp.post(SendRequest::local_invalidate(0, remote.key)).unwrap();
+            assert_eq!(own.outcome(), Ok(Operation::Invalidate));
         }
         assert!(!own.can_write(remote));
     }
 
-    let mut own = Loop::new(&rig);
+    let mut own = Pair::new(&rig);
     own.bind(&mut window, 0..4);
     own.qp.bind(0, &mut window, 4..8, RemoteAccess::WRITE).unwrap();
     assert_eq!(own.outcome(), Err(Syndrome::Bind));

@@ -182,6 +182,8 @@ pub fn destroy<T: Kind>(address: usize) -> Result<()> {
 pub fn destroy_all_of(context: usize) {
     let mut all: Vec<_> = with_table(|table| table.extract_if(|_, entry| entry.context == context).collect());
     all.sort_by_key(|(_, entry)| entry.tag);
+    // A leak checker would take an empty table for lost.
+    drop(with_table(|table| table.is_empty().then(|| std::mem::take(table))));
 }
 
 /// For the data path: the object at `address`, if it is of this kind.

@@ -184,8 +184,10 @@ fn tshark_reads_a_capture_of_every_kind_of_packet() {
         run.out.lines().map(|line| line.trim().to_owned()).collect::<std::collections::BTreeSet<_>>()
     };
     // Sends, writes, reads, atomics and acknowledgements of RC, then UC, UD and XRC.
-    let opcodes =
-        [4, 5, 6, 7, 8, 10, 12, 13, 14, 15, 17, 18, 19, 20, 23, 36, 100, 160, 163, 164, 165, 170, 177];
+    let opcodes = [
+        4, 5, 6, 7, 8, 10, 12, 13, 14, 15, 17, 18, 19, 20, 23, 36, 100, 160, 163, 164, 165, 170, 172, 176,
+        177, 178, 179, 180,
+    ];
     assert_eq!(read("p"), opcodes.map(|opcode| opcode.to_string()).into());
     assert_eq!(
         read("q"),

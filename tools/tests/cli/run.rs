@@ -177,7 +177,7 @@ fn rdma_cores_examples_pass() {
     );
     let roce = BOTH.to_owned()
         + "for gid in 0 1; do for kind in rc ud; do both ibv_${kind}_pingpong -c -n 20 -g $gid; done; done";
-    isolated(&Lab::new(), "-d model --port-type eth", &roce);
+    isolated(&Lab::new(), "-d model:link=eth", &roce);
 }
 
 #[test]
