@@ -216,6 +216,8 @@ pub struct Capabilities {
     /// How long it may take to acknowledge: 4.096 µs times 2 to this power.
     #[doc(alias = "local_ca_ack_delay")]
     pub ack_delay: u8,
+    /// The smallest page that it can translate. The driver's are never below 4 KiB.
+    pub min_page_size: u32,
     /// Whether it has [fast regions](crate::FastRegion).
     pub fast_registration: bool,
     /// Whether it has [windows](crate::MemoryWindow) of type 2. [`Features::MEMORY_WINDOWS`] is for type 1.
@@ -351,6 +353,7 @@ impl Capabilities {
             counters: raw.counters.get(),
             software_cq_init: raw.software_cq_init(),
             ack_delay: raw.ack_delay(),
+            min_page_size: count(raw.log_smallest_page, 31),
             timestamps: raw.timestamps(),
             static_rates: raw.static_rates.get(),
             type_2_windows: raw.type_2_windows(),

@@ -60,7 +60,7 @@ static void post(struct ibv_qp *qp, struct ibv_send_wr wr, enum ibv_wr_opcode op
 	wr.opcode = opcode;
 	wr.send_flags = IBV_SEND_SIGNALED | flags;
 	wr.sg_list = list;
-	wr.num_sge = opcode == IBV_WR_SEND ? 2 : 1;
+	wr.num_sge = opcode == IBV_WR_SEND ? 2 : opcode != IBV_WR_BIND_MW;
 	wr.imm_data = htonl(0x11223344);
 	CHECK(!ibv_post_send(qp, &wr, &bad));
 }

@@ -175,15 +175,16 @@ pub fn destroy<T: Kind>(address: usize) -> Result<()> {
     let object = find::<T>(address)?;
     require(object.users.load(Acquire) == 0, EBUSY)?;
     object.await_acknowledgements()?;
-    with_table(|table| table.remove(&address)).map(drop).ok_or(EINVAL)
+    // A leak checker would take an empty table for lost.
+    let (entry, _empty) =
+        with_table(|table| (table.remove(&address), table.is_empty().then(|| std::mem::take(table))));
+    entry.map(drop).ok_or(EINVAL)
 }
 
 /// As the kernel does when a context is closed.
 pub fn destroy_all_of(context: usize) {
     let mut all: Vec<_> = with_table(|table| table.extract_if(|_, entry| entry.context == context).collect());
     all.sort_by_key(|(_, entry)| entry.tag);
-    // A leak checker would take an empty table for lost.
-    drop(with_table(|table| table.is_empty().then(|| std::mem::take(table))));
 }
 
 /// For the data path: the object at `address`, if it is of this kind.

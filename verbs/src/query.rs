@@ -33,7 +33,6 @@ fn cap_flags(device: &Device) -> u32 {
 pub fn device(context: usize) -> Result<abi::DeviceAttr> {
     /// A read's WQE may take only 512 bytes.
     const MAX_SGE_RD: u32 = 30;
-    const PAGE_SIZES: u64 = 0xffff_f000;
     let context = find::<Context>(context)?;
     let (identity, caps, quotas) =
         (context.device.identity(), context.device.capabilities(), context.device.quotas());
@@ -42,7 +41,7 @@ pub fn device(context: usize) -> Result<abi::DeviceAttr> {
         node_guid: identity.node_guid.to_be(),
         sys_image_guid: identity.system_image_guid.to_be(),
         max_mr_size: u64::MAX,
-        page_size_cap: PAGE_SIZES,
+        page_size_cap: caps.min_page_size.wrapping_neg().into(),
         vendor_id: identity.vendor_oui,
         vendor_part_id: identity.device_id.into(),
         hw_ver: identity.hardware_version,

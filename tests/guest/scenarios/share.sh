@@ -68,8 +68,11 @@ in_guest() {
     wait $owner
 
     echo "the driver's tests as a client"
+    # Each boots the card and chooses its own LID, which a manager would change under it.
+    kill $opensm
+    wait $opensm || true
     MLX4_TEST_DEVICE=$CARD1 MLX4_TEST_RESET=function MLX4_TEST_AS_CLIENT=1 /share/tests/driver \
-        --test-threads 1 routed_by_srqn an_armed_cq_fires callers >tests 2>&1 || true
+        --test-threads 1 routed_by_srqn an_armed_cq_fires the_callers_own >tests 2>&1 || true
     has tests '^test result: ok\. 3 passed'
     kernel_is_quiet
 }

@@ -275,7 +275,8 @@ impl CardArgs {
         });
         let violations = || locator.model().map(|card| card.violations()).unwrap_or_default();
         let earlier = violations().len();
-        progress(format_args!("resetting and booting {locator}"));
+        let doing = if locator.shared_socket().is_some() { "attaching to" } else { "resetting and booting" };
+        progress(format_args!("{doing} {locator}"));
         let outcome = dump::witness(life(options, &inspector));
         dump::write_failure(self.dump.as_deref());
 
