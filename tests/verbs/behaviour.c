@@ -5,6 +5,7 @@
  */
 #include "common.h"
 #include <poll.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 
@@ -197,6 +198,28 @@ static void channels_and_timestamps(void)
 	CHECK(!ibv_destroy_cq(plain) && !ibv_destroy_comp_channel(channel));
 }
 
+static void *await_event(void *channel)
+{
+	struct ibv_async_event event;
+	struct ibv_cq *fired;
+	void *cq_context;
+
+	return (void *)(long)(channel ? ibv_get_cq_event(channel, &fired, &cq_context) : ibv_get_async_event(context, &event));
+}
+
+static void a_waiting_thread_is_cancelled(void)
+{
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
+	pthread_t thread;
+	void *outcome;
+
+	for (int i = 0; i < 2; i++) {
+		CHECK(channel && !pthread_create(&thread, NULL, await_event, i ? channel : NULL));
+		CHECK(!pthread_cancel(thread) && !pthread_join(thread, &outcome) && outcome == PTHREAD_CANCELED);
+	}
+	CHECK(!ibv_destroy_comp_channel(channel));
+}
+
 static struct ibv_xrcd *open_domain(struct ibv_context *of, int file, int flags)
 {
 	return ibv_open_xrcd(of, &(struct ibv_xrcd_init_attr){ IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, file, flags });
@@ -336,6 +359,7 @@ int main(int argc, char **argv)
 	regions();
 	an_srq_with_two_cqs();
 	channels_and_timestamps();
+	a_waiting_thread_is_cancelled();
 	a_shared_target();
 	a_reply_to_a_datagram();
 	multicast_without_loopback();

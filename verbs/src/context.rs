@@ -8,10 +8,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use mlx4_vfio::share::SOCKET_VARIABLE;
 use mlx4_vfio::{Device, OpenOptions, PortChanges};
 use rustix::event::{EventfdFlags, epoll, eventfd};
-use rustix::fs::{OFlags, fcntl_getfl};
 
 use crate::abi::{self, text};
-use crate::errno::{EINVAL, Errno, Result, require, say};
+use crate::errno::{EAGAIN, EINVAL, EIO, Errno, Result, require, say};
 use crate::handle::{self, Kind, Object, Tag, find};
 use crate::lock::lock;
 
@@ -56,31 +55,12 @@ impl Selector {
         let _ = epoll::delete(&self.0, descriptor);
     }
 
-    /// The name of one that is readable. As with the kernel's files, it may wait for ever; `is_over` forbids that.
+    /// The name of one that is readable. Without one it gives `EAGAIN`, or `EIO` if waiting `is_over`.
     pub fn next(&self, is_over: impl FnOnce() -> bool) -> Result<usize> {
-        let look = || {
-            let mut found = [std::mem::MaybeUninit::uninit()];
-            let (found, _) = epoll::wait(&self.0, &mut found, Some(&Default::default()))?;
-            Ok::<_, Errno>(found.first().map(|event| event.data.u64() as usize))
-        };
-        if let Some(name) = look()? {
-            return Ok(name);
-        }
-        require(!is_over(), Errno(libc::EIO))?;
-        require(!fcntl_getfl(&self.0)?.contains(OFlags::NONBLOCK), Errno(libc::EAGAIN))?;
-        loop {
-            match rustix::event::poll(
-                &mut [rustix::event::PollFd::new(&self.0, rustix::event::PollFlags::IN)],
-                None,
-            ) {
-                // A `read` would be restarted, and `poll` never is. So a signal ends the wait only if its handler says so.
-                Err(rustix::io::Errno::INTR) if !crate::errno::some_handler_interrupts() => {}
-                outcome => drop(outcome?),
-            }
-            if let Some(name) = look()? {
-                return Ok(name);
-            }
-        }
+        let mut found = [std::mem::MaybeUninit::uninit()];
+        let (found, _) = epoll::wait(&self.0, &mut found, Some(&Default::default()))?;
+        let name = found.first().map(|event| event.data.u64() as usize);
+        name.ok_or_else(|| if is_over() { EIO } else { EAGAIN })
     }
 }
 

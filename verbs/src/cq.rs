@@ -15,7 +15,7 @@ use crate::handle::{Held, Kind, Object, Tag, find, publish};
 use crate::lock::Lock;
 
 pub struct Channel {
-    selector: Selector,
+    pub selector: Selector,
     owner: Arc<Object<Context>>,
 }
 

@@ -11,6 +11,7 @@ pub struct Errno(pub c_int);
 
 pub type Result<T, E = Errno> = std::result::Result<T, E>;
 
+pub const EAGAIN: Errno = Errno(libc::EAGAIN);
 pub const EBUSY: Errno = Errno(libc::EBUSY);
 pub const EINVAL: Errno = Errno(libc::EINVAL);
 pub const EIO: Errno = Errno(libc::EIO);
@@ -66,30 +67,16 @@ impl From<std::num::TryFromIntError> for Errno {
 }
 
 impl Errno {
+    pub fn last() -> Self {
+        Self(std::io::Error::last_os_error().raw_os_error().unwrap_or(0))
+    }
+
     #[cold]
     #[allow(unsafe_code)]
     pub fn set(self) {
         // SAFETY: the C library gives the address of this thread's own.
         unsafe { *libc::__errno_location() = self.0 };
     }
-}
-
-/// Whether the program has a signal handler without `SA_RESTART`. Which signal has just come, nothing tells.
-#[allow(unsafe_code)]
-pub fn some_handler_interrupts() -> bool {
-    (1..=libc::SIGRTMAX()).any(|signal| {
-        // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only reads.
-        let action = unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(signal, std::ptr::null(), &raw mut action);
-            action
-        };
-        let is_fault =
-            [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT].contains(&signal);
-        ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction)
-            && action.sa_flags & libc::SA_RESTART == 0
-            && !is_fault
-    })
 }
 
 /// What a function returns to C.

@@ -10,6 +10,7 @@ use crate::errno::{
     Count, EINVAL, EOPNOTSUPP, Flag, Number, Pointer, ReregStatus, Result, Status, answer, require,
 };
 use crate::handle::{destroy, find};
+use crate::wait::answer_patiently;
 use crate::{ah, context, cq, events, modify, mr, poll, post, qp, query, srq};
 
 type In<'a, T> = Option<&'a T>;
@@ -70,7 +71,6 @@ functions! {
         gid_table(context, into, room, flags, size);
     ibv_query_pkey(context: usize, port: u8, index: c_int, into: Out<u16>) -> Flag = query::pkey(context, port, index, into);
     ibv_get_pkey_index(context: usize, port: u8, pkey: u16) -> Number = query::pkey_index(context, port, pkey);
-    ibv_get_async_event(context: usize, into: Out<AsyncEvent>) -> Flag = events::get_async_event(context, into);
     ibv_ack_async_event(event: In<AsyncEvent>) -> Status = events::ack_async_event(event);
 
     ibv_alloc_pd(context: usize) -> Pointer = mr::alloc_pd(context);
@@ -88,7 +88,6 @@ functions! {
         cq::create_cq(context, cqe, cq_context, channel, vector);
     ibv_resize_cq(cq: usize, cqe: c_int) -> Status = cq::resize_cq(cq, cqe);
     ibv_destroy_cq(cq: usize) -> Status = destroy::<cq::Cq>(cq);
-    ibv_get_cq_event(channel: usize, cq: Out<usize>, cq_context: Out<usize>) -> Flag = cq::get_cq_event(channel, cq, cq_context);
     ibv_ack_cq_events(cq: usize, events: u32) -> Status = cq::ack_cq_events(cq, events);
 
     ibv_create_srq(pd: usize, init: Out<SrqInitAttr>) -> Pointer = srq::create_srq(pd, init);
@@ -112,6 +111,22 @@ functions! {
     ibv_destroy_ah(ah: usize) -> Status = destroy::<ah::Ah>(ah);
     ibv_resolve_eth_l2_from_gid(context: usize, attr: In<AhAttr>, mac: Out<[u8; 6]>, vlan: Out<u16>) -> Status =
         ah::resolve_eth_l2(context, attr, mac, vlan);
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn ibv_get_async_event(context: usize, mut into: Out<AsyncEvent>) -> Flag {
+    let descriptor = || Ok(find::<context::Context>(context)?.selector.number());
+    answer_patiently(descriptor, || events::get_async_event(context, into.as_deref_mut()))
+}
+
+#[unsafe(no_mangle)]
+extern "C-unwind" fn ibv_get_cq_event(
+    channel: usize,
+    mut cq: Out<usize>,
+    mut cq_context: Out<usize>,
+) -> Flag {
+    let descriptor = || Ok(find::<cq::Channel>(channel)?.selector.number());
+    answer_patiently(descriptor, || cq::get_cq_event(channel, cq.as_deref_mut(), cq_context.as_deref_mut()))
 }
 
 macro_rules! refused {

@@ -13,6 +13,7 @@ mod errno;
 mod lock;
 
 mod handle;
+mod wait;
 
 mod context;
 
