@@ -198,7 +198,7 @@ static void channels_and_timestamps(void)
 	CHECK(!ibv_destroy_cq(plain) && !ibv_destroy_comp_channel(channel));
 }
 
-static void *await_event(void *channel)
+static void *sleeper(void *channel)
 {
 	struct ibv_async_event event;
 	struct ibv_cq *fired;
@@ -214,7 +214,7 @@ static void a_waiting_thread_is_cancelled(void)
 	void *outcome;
 
 	for (int i = 0; i < 2; i++) {
-		CHECK(channel && !pthread_create(&thread, NULL, await_event, i ? channel : NULL));
+		CHECK(channel && !pthread_create(&thread, NULL, sleeper, i ? channel : NULL));
 		CHECK(!pthread_cancel(thread) && !pthread_join(thread, &outcome) && outcome == PTHREAD_CANCELED);
 	}
 	CHECK(!ibv_destroy_comp_channel(channel));
