@@ -66,9 +66,10 @@ load_linux() {
     [ -d /sys/class/infiniband/mlx4_0 ] || fail "Linux's driver did not take a card"
 }
 
-# Fails if the kernel has logged a warning or worse since the last `dmesg -c`.
+# Fails if the kernel has logged a warning or worse since the last look or `dmesg -c`, other than one that matches $1.
 kernel_is_quiet() {
-    ! dmesg -r | grep '^<[0-4]>' || fail "the kernel complained"
+    # A late timer only shows that the host is busy.
+    ! dmesg -cr | grep '^<[0-4]>' | grep -v -e 'hrtimer: interrupt took' ${1:+-e "$1"} || fail "the kernel complained"
 }
 
 # port_is DEVICE STATE, of port 1.

@@ -32,6 +32,8 @@ in_guest() {
     within 90 grep -q 'port 1 is ACTIVE' owner
     within 20 port_is mlx4_0 ACTIVE
     suite linux
+    # test_resize_cq shrinks a CQ below what it holds. Linux may leave it to the card to refuse that.
+    kernel_is_quiet 'command 0x2c failed: fw status = 0x40'
     suite ours mlx4ctl run --
     kill $owner
     wait $owner

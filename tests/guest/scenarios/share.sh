@@ -20,6 +20,7 @@ in_guest() {
     refused "process $owner shares it" mlx4ctl unbind $CARD1
     refused 'a client needs' as_user 64 mlx4ctl doctor $CARD1
     refused 'locked-memory limit is 64 KiB' as_user 64 mlx4ctl xrc
+    kernel_is_quiet 'RLIMIT_MEMLOCK (65536) exceeded'
     refused 'may not connect' /usr/bin/setpriv --reuid 4242 --regid 4242 --clear-groups mlx4ctl info
 
     echo 'clients share a domain'

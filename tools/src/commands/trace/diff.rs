@@ -167,6 +167,7 @@ fn qp_role(context: &[u8]) -> String {
 
 fn region_role(context: &[u8]) -> &'static str {
     match (mpt::PHYSICAL.is_set(context), mpt::FAST_REGISTER.is_set(context)) {
+        _ if !mpt::REGION.is_set(context) => "window",
         (true, _) => "physical",
         (_, true) => "fast",
         _ => "paged",
