@@ -238,12 +238,12 @@ static void a_shared_target(void)
 	CHECK(xrcd && same);
 	FAILS(open_domain(other, file, O_CREAT | O_EXCL), EINVAL);
 	struct ibv_srq_init_attr_ex shared = { .attr = { 3, 1 }, .comp_mask = 15, IBV_SRQT_XRC, pd, xrcd, cq };
-	struct ibv_qp_init_attr_ex receiving = { .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .xrcd = xrcd };
+	struct ibv_qp_init_attr_ex receiving = { .qp_type = IBV_QPT_XRC_RECV, .comp_mask = IBV_QP_INIT_ATTR_XRCD, .pd = pd, .xrcd = xrcd };
 	struct ibv_qp_init_attr sending = { .send_cq = cq, .cap = { 4, 0, 1 }, .qp_type = IBV_QPT_XRC_SEND };
 	struct ibv_srq *srq = ibv_create_srq_ex(context, &shared);
 	struct ibv_qp *target = ibv_create_qp_ex(context, &receiving), *initiator = ibv_create_qp(pd, &sending);
 
-	CHECK(srq && target && initiator && !ibv_get_srq_num(srq, &srqn) && !post_to_srq(srq, 5));
+	CHECK(srq && target && target->pd == pd && initiator && !ibv_get_srq_num(srq, &srqn) && !post_to_srq(srq, 5));
 	struct ibv_qp_open_attr wanted = { 0b1011, target->qp_num, same, NULL, IBV_QPT_XRC_RECV };
 	struct ibv_qp *opened = ibv_open_qp(other, &wanted);
 	struct ibv_send_wr wr = { .opcode = IBV_WR_SEND, .qp_type.xrc.remote_srqn = srqn }, *bad;

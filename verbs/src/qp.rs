@@ -78,20 +78,23 @@ pub fn state_code(state: QpState) -> u32 {
     STATES.iter().position(|&known| known == state).unwrap_or(STATES.len()) as u32
 }
 
-fn adopt(context: usize, init: &mut abi::QpInitAttr, made: raw::Qp, mut parents: Parents) -> Result<usize> {
-    fn address<T: Kind>(held: &Option<Held<T>>) -> usize {
-        held.as_ref().map_or(0, |held| held.address())
-    }
+/// The program finds its PD, CQs and SRQ in the QP even if its type has no use for them. librdmacm relies on that.
+fn adopt(
+    (context, pd): (usize, usize),
+    init: &mut abi::QpInitAttr,
+    made: raw::Qp,
+    mut parents: Parents,
+) -> Result<usize> {
     let raw::Qp { control, sends, receives, granted } = made;
     (parents.qpn, parents.is_datagram, init.cap) =
         (control.number().get(), init.qp_type == qp_type::UD, granted);
     let public = abi::Qp {
         context,
         qp_context: { init.qp_context }.into(),
-        pd: address(&parents.pd),
-        send_cq: address(&parents.send_cq),
-        recv_cq: address(&parents.recv_cq),
-        srq: address(&parents.srq),
+        pd,
+        send_cq: init.send_cq,
+        recv_cq: init.recv_cq,
+        srq: init.srq,
         handle: parents.qpn,
         qp_num: parents.qpn,
         qp_type: init.qp_type,
@@ -142,16 +145,16 @@ fn create(pd: usize, init: &mut abi::QpInitAttr, blocks_own_multicast: bool) -> 
         .max_buffers(cap.max_send_sge.max(1))
         .max_inline(cap.max_inline_data);
     let made = raw::Qp::new(QpInit { kind, pd: &pd.pd, send_cq: &send_cq.handle, sends })?;
-    let mut parents = Parents::default();
+    let (mut parents, home) = (Parents::default(), (context, pd.address()));
     parents.blocks_own_multicast = blocks_own_multicast;
     (parents.pd, parents.send_cq, parents.recv_cq, parents.srq) = (Some(pd), Some(send_cq), recv_cq, srq);
-    adopt(context, init, made, parents)
+    adopt(home, init, made, parents)
 }
 
-fn adopt_target(init: &mut abi::QpInitAttr, target: XrcTarget, xrcd: Held<Xrcd>) -> Result<usize> {
+fn adopt_target(pd: usize, init: &mut abi::QpInitAttr, target: XrcTarget, xrcd: Held<Xrcd>) -> Result<usize> {
     let (context, mut parents) = (xrcd.context, Parents::default());
     parents._xrcd = Some(xrcd);
-    adopt(context, init, target.into(), parents)
+    adopt((context, pd), init, target.into(), parents)
 }
 
 pub fn create_qp_ex(context: usize, init: Option<&mut abi::QpInitAttrEx>) -> Result<usize> {
@@ -167,7 +170,7 @@ pub fn create_qp_ex(context: usize, init: Option<&mut abi::QpInitAttrEx>) -> Res
     require(is_plain && mask & !(PD | XRCD | CREATE_FLAGS | MAX_TSO_HEADER) == 0, EOPNOTSUPP)?;
     if init.base.qp_type == qp_type::XRC_RECV {
         let xrcd = require(has(XRCD), EINVAL).and_then(|()| Held::<Xrcd>::new(context, init.xrcd))?;
-        adopt_target(&mut init.base, XrcTarget::new(&xrcd.0)?, xrcd)
+        adopt_target(init.pd, &mut init.base, XrcTarget::new(&xrcd.0)?, xrcd)
     } else {
         require(has(PD) && find::<Pd>(init.pd)?.context == context, EINVAL)?;
         create(init.pd, &mut init.base, flags != 0)
@@ -195,7 +198,7 @@ pub fn open_qp(context: usize, attr: Option<&abi::QpOpenAttr>) -> Result<usize> 
         qp_type: attr.qp_type,
         sq_sig_all: 0,
     };
-    adopt_target(&mut init, target, xrcd)
+    adopt_target(0, &mut init, target, xrcd)
 }
 
 /// The card steers by the GID alone.
