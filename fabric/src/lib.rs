@@ -5,9 +5,10 @@
 //! | [`sa::SubnetAdmin`] | Paths to other ports, and membership of multicast groups |
 //! | [`cm::ConnectionManager`] | RC and XRC connections, with no TCP exchange |
 //! | [`ipoib::Interface`] | An IP interface for the host |
+//! | [`rdma_cm::Server`] | All three, for programs that use librdmacm |
 //!
-//! Each runs one thread until it is dropped. All need a subnet manager on the fabric, and a device that was opened
-//! with [`management`](mlx4_vfio::OpenOptions::management).
+//! The first three each run one thread until they are dropped. All need a subnet manager to reach another host, and a device
+//! that was opened with [`management`](mlx4_vfio::OpenOptions::management).
 //!
 //! ```
 //! use std::time::Duration;
@@ -43,6 +44,8 @@ pub mod sa;
 pub mod cm;
 
 pub mod ipoib;
+
+pub mod rdma_cm;
 
 pub use error::{Error, Result};
 

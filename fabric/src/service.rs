@@ -56,6 +56,18 @@ impl Context {
             self.outbox.push_back(mad);
         }
     }
+
+    /// Sends as much as the QP has room for.
+    pub(crate) fn flush(&mut self, class: &ManagementClass) {
+        while let Some(mad) = self.outbox.front() {
+            match class.send(mad) {
+                Err(mlx4_vfio::Error::Post(PostError::QueueFull)) => break,
+                Err(error) => log::warn!("a management datagram was not sent: {error}"),
+                Ok(()) => {}
+            }
+            self.outbox.pop_front();
+        }
+    }
 }
 
 /// It never waits, and knows time only from its context.
@@ -78,14 +90,7 @@ impl<P: Protocol> Shared<P> {
         context.now = Instant::now();
         let value = action(protocol, context);
         protocol.tick(context);
-        while let Some(mad) = context.outbox.front() {
-            match self.class.send(mad) {
-                Err(mlx4_vfio::Error::Post(PostError::QueueFull)) => break,
-                Err(error) => log::warn!("a management datagram was not sent: {error}"),
-                Ok(()) => {}
-            }
-            context.outbox.pop_front();
-        }
+        context.flush(&self.class);
         self.changed.notify_all();
         value
     }

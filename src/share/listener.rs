@@ -2,11 +2,12 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rustix::net::{SocketAddrUnix, bind, listen};
+use rustix::net::{SocketAddrUnix, SocketFlags, accept_with, bind, listen};
 
 use super::socket::{Socket, new_descriptor};
 use crate::error::{Error, Result};
@@ -78,6 +79,14 @@ impl Listener {
     pub fn path(&self) -> &Path {
         &self.path
     }
+
+    /// Takes a connection, for a service that has a socket beside the owner's. It waits unless the listener is readable.
+    ///
+    /// # Errors
+    /// [`Error::Io`].
+    pub fn accept(&self) -> Result<OwnedFd> {
+        accept_with(&self.socket, SocketFlags::CLOEXEC).map_err(Error::io("taking a connection"))
+    }
 }
 
 /// Locks the socket's directory, so that of two owners that find a stale socket, one does not remove the other's new one.
@@ -98,6 +107,12 @@ impl Drop for Listener {
             // An owner that has given up root may not. The next one replaces it.
             let _ = fs::remove_file(&self.path);
         }
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 

@@ -34,3 +34,5 @@ pub use server::Server;
 
 /// The environment variable in which `mlx4ctl run` tells its command's processes where their owner listens.
 pub const SOCKET_VARIABLE: &str = "MLX4_SOCKET";
+/// What the socket for librdmacm's programs adds to the name of the owner's.
+pub const RDMA_CM_SUFFIX: &str = ".cm";

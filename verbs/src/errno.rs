@@ -117,6 +117,8 @@ replies! {
     Flag(c_int) from (): |()| 0, |_| -1;
     /// A number, or -1.
     Number(c_int) from c_int: |number| number, |_| -1;
+    /// A length, or -1.
+    Length(isize) from usize: |len| len as isize, |_| -1;
     /// A count, or the errno negated.
     Count(isize) from usize: |count| count as isize, |errno: Errno| -errno.0 as isize;
     /// `ibv_rereg_mr`'s. It tells bad input, which leaves the region as it was, from a failed command.

@@ -1,13 +1,15 @@
 //! Hiding the kernel's devices. Paths of its RDMA files lead into the tree that `mlx4ctl run` keeps instead.
 //!
-//! These wrappers run in every process, in signal handlers and in allocators too. For any other path they only compare
-//! a prefix: they take no lock, allocate nothing and leave `errno` alone.
+//! These wrappers run in every process, in signal handlers and in allocators too. For any other file they only compare
+//! a prefix or test a bit: they take no lock, allocate nothing and leave `errno` alone.
 #![allow(unsafe_code, clippy::missing_safety_doc, reason = "each asks what the C library's function does")]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use crate::errno::Errno;
+use crate::errno::{Errno, Length, Number, answer};
+use crate::rdma_cm;
+use crate::wait::answer_patiently;
 
 /// Where the tree is.
 const ROOT_VARIABLE: &CStr = c"MLX4_FILES";
@@ -77,12 +79,60 @@ macro_rules! wrappers {
 
 wrappers! {
     opendir chdir: ([path]);
-    __open_2 __open64_2 fopen fopen64 stat stat64 lstat lstat64 access eaccess euidaccess: ([path] a);
-    open open64 readlink listxattr llistxattr __realpath_chk: ([path] a b);
+    fopen fopen64 stat stat64 lstat lstat64 access eaccess euidaccess: ([path] a);
+    readlink listxattr llistxattr __realpath_chk: ([path] a b);
     scandir scandir64 getxattr lgetxattr: ([path] a b c);
     __openat_2 __openat64_2 __xstat __xstat64 __lxstat __lxstat64: (first [path] a);
     openat openat64 fstatat fstatat64 faccessat readlinkat: (first [path] a b);
     statx: (first [path] a b c);
+}
+
+macro_rules! opens {
+    ($($name:ident($($mode:ident)?);)+) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name(path: *const c_char, flags: c_int $(, $mode: usize)?) -> Number {
+            // SAFETY: the next function takes the same, and the caller's path is a string.
+            unsafe {
+                if !path.is_null() && libc::strcmp(path, c"/dev/infiniband/rdma_cm".as_ptr()) == 0 {
+                    return answer(|| rdma_cm::open(flags));
+                }
+                redirected(path, |path| call_next!($name(path: *const c_char, flags: c_int $(, $mode: usize)?) -> Number))
+            }
+        }
+    )+};
+}
+
+opens! { open(mode); open64(mode); __open_2(); __open64_2(); }
+
+/// librdmacm takes only a character device.
+macro_rules! fstats {
+    ($($name:ident($($version:ident)?);)+) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name($($version: c_int,)? descriptor: c_int, status: *mut libc::stat) -> c_int {
+            // SAFETY: the next function takes the same, and has filled `status` if it succeeds.
+            unsafe {
+                let outcome = call_next!($name($($version: c_int,)? descriptor: c_int, status: *mut libc::stat) -> c_int);
+                if outcome == 0 && rdma_cm::is_channel(descriptor) {
+                    (*status).st_mode = (*status).st_mode & !libc::S_IFMT | libc::S_IFCHR;
+                }
+                outcome
+            }
+        }
+    )+};
+}
+
+fstats! { fstat(); fstat64(); __fxstat(version); __fxstat64(version); }
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn write(descriptor: c_int, bytes: *const u8, len: usize) -> Length {
+    if bytes.is_null() || !rdma_cm::is_channel(descriptor) {
+        // SAFETY: the next function takes the same.
+        return unsafe { call_next!(write(descriptor: c_int, bytes: *const u8, len: usize) -> Length) };
+    }
+    // SAFETY: the caller has that many bytes, and they are a command.
+    let attempt =
+        || unsafe { rdma_cm::write(descriptor, std::slice::from_raw_parts(bytes, len)) }.map(|()| len);
+    answer_patiently(|| Ok(descriptor), attempt)
 }
 
 /// The kernel also lists its devices over netlink. Without that, libraries look in sysfs.

@@ -16,6 +16,7 @@ mod handle;
 mod wait;
 
 mod context;
+mod rdma_cm;
 
 mod mr;
 mod query;

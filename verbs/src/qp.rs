@@ -121,6 +121,7 @@ fn create(pd: usize, init: &mut abi::QpInitAttr, blocks_own_multicast: bool) -> 
     let pd = Held::of(find::<Pd>(pd)?);
     let (context, kind, cap) = (pd.context, init.qp_type, init.cap);
     let receives = match kind {
+        qp_type::RC if std::env::var_os("MLX4_ONLY_XRC").is_some() => return Err(EOPNOTSUPP),
         qp_type::RC | qp_type::UC | qp_type::UD => true,
         qp_type::XRC_SEND => false,
         qp_type::XRC_RECV => return Err(EINVAL),

@@ -17,12 +17,12 @@ const LONGEST: Duration = Duration::from_secs(60);
 /// What we ask for while our user decides: about 17 s.
 const SERVICE_TIME: u8 = 22;
 
-pub(super) fn time(exponent: u8) -> Duration {
+pub(crate) fn time(exponent: u8) -> Duration {
     LONGEST.min(Duration::from_nanos(4096 << (exponent & 0x1f)))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Phase {
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(crate) enum Phase {
     Requesting,
     /// The peer has made its offer, and our user has yet to connect a QP.
     Deciding,
@@ -36,34 +36,34 @@ pub(super) enum Phase {
 
 /// Why a connection never came to be.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Failure {
+pub(crate) enum Failure {
     Silence,
     Rejected(u16, Vec<u8>),
 }
 
-pub(super) struct Exchange {
-    pub(super) phase: Phase,
-    pub(super) is_active: bool,
-    pub(super) terms: Terms,
-    pub(super) ours: Option<Offer>,
-    pub(super) theirs: Option<Offer>,
-    pub(super) failure: Option<Failure>,
-    pub(super) was_established: bool,
+pub(crate) struct Exchange {
+    pub(crate) phase: Phase,
+    pub(crate) is_active: bool,
+    pub(crate) terms: Terms,
+    pub(crate) ours: Option<Offer>,
+    pub(crate) theirs: Option<Offer>,
+    pub(crate) failure: Option<Failure>,
+    pub(crate) was_established: bool,
     /// A handle or a listener's backlog names it.
-    pub(super) is_held: bool,
+    pub(crate) is_held: bool,
     id: u32,
-    pub(super) their_id: u32,
+    pub(crate) their_id: u32,
     transaction: u64,
     guid: u64,
     /// The last message that is worth repeating, addressed to the peer.
-    pub(super) last: Mad,
+    pub(crate) last: Mad,
     /// When to repeat it, or when the phase ends.
-    pub(super) due: Instant,
+    pub(crate) due: Instant,
     repetitions: u8,
 }
 
 impl Exchange {
-    pub(super) fn new(now: Instant, id: u32, guid: u64, terms: Terms, peer: Mad) -> Self {
+    pub(crate) fn new(now: Instant, id: u32, guid: u64, terms: Terms, peer: Mad) -> Self {
         Self {
             phase: Phase::Deciding,
             is_active: false,
@@ -83,7 +83,7 @@ impl Exchange {
         }
     }
 
-    pub(super) fn take_request(&mut self, message: &Message, offer: Offer) {
+    pub(crate) fn take_request(&mut self, message: &Message, offer: Offer) {
         (self.their_id, self.transaction, self.theirs) = (message.sender, message.transaction, Some(offer));
     }
 
@@ -105,19 +105,28 @@ impl Exchange {
         context.send(self.last.clone());
     }
 
-    pub(super) fn request(&mut self, offer: Offer, at: Instant) {
+    pub(crate) fn request(&mut self, offer: Offer, at: Instant) {
         self.insist(Phase::Requesting, Body::Request(self.terms, offer.clone()), at);
         (self.is_active, self.ours) = (true, Some(offer));
     }
 
-    pub(super) fn reply(&mut self, offer: Offer, at: Instant) {
+    pub(crate) fn reply(&mut self, offer: Offer, at: Instant) {
         self.insist(Phase::Replying, Body::Reply(offer.clone()), at);
         self.ours = Some(offer);
     }
 
-    pub(super) fn ready(&mut self, context: &mut Context) {
+    pub(crate) fn ready(&mut self, context: &mut Context) {
         self.say(context, Body::Ready);
         (self.phase, self.was_established) = (Phase::Established, true);
+    }
+
+    /// The peer has shown that it is ready, by a message or by its first packet. Says whether that is news.
+    pub(crate) fn establish(&mut self) -> bool {
+        let is_news = self.phase == Phase::Replying;
+        if is_news {
+            (self.phase, self.was_established) = (Phase::Established, true);
+        }
+        is_news
     }
 
     /// Which of the peer's messages is ours to answer.
@@ -125,12 +134,12 @@ impl Exchange {
         if self.is_active { Step::Reply } else { Step::Request }
     }
 
-    pub(super) fn acknowledge(&self, context: &mut Context) {
+    pub(crate) fn acknowledge(&self, context: &mut Context) {
         context.send(self.compose(Body::Acknowledge(self.step(), SERVICE_TIME)));
     }
 
     /// Ends the connection in whichever way its phase allows.
-    pub(super) fn end(&mut self, context: &mut Context, reason: u16, private_data: &[u8]) {
+    pub(crate) fn end(&mut self, context: &mut Context, reason: u16, private_data: &[u8]) {
         let (step, reason) = match (self.phase, &self.theirs) {
             (Phase::Established, Some(theirs)) => {
                 self.transaction ^= 1 << 32;
@@ -156,13 +165,13 @@ impl Exchange {
     }
 
     /// Whether packets for our QP `qpn` may be on their way.
-    pub(super) fn occupies(&self, qpn: Qpn) -> bool {
+    pub(crate) fn occupies(&self, qpn: Qpn) -> bool {
         self.was_established
             && self.phase != Phase::Closed
             && self.ours.as_ref().is_some_and(|ours| ours.qpn == qpn)
     }
 
-    pub(super) fn receive(&mut self, context: &mut Context, message: Message) {
+    pub(crate) fn receive(&mut self, context: &mut Context, message: Message) {
         use Phase::*;
         match (message.body, self.phase) {
             (Body::Reply(offer), Requesting) => {
@@ -189,7 +198,7 @@ impl Exchange {
             | (Body::Acknowledge(Step::Reply, exponent), Replying) => {
                 self.due = context.now + time(exponent) + time(RESPONSE_TIME);
             }
-            (Body::Ready, Replying) => (self.phase, self.was_established) = (Established, true),
+            (Body::Ready, _) => _ = self.establish(),
             (
                 Body::Reject { reason, private_data, .. },
                 Requesting | Deciding | Replying | Established | Disconnecting,
@@ -208,7 +217,7 @@ impl Exchange {
         }
     }
 
-    pub(super) fn tick(&mut self, context: &mut Context) {
+    pub(crate) fn tick(&mut self, context: &mut Context) {
         match self.phase {
             _ if context.now < self.due => {}
             Phase::Established | Phase::Closed => {}

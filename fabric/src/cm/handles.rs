@@ -84,6 +84,8 @@ impl Handle {
             .remote_qpn(theirs.qpn)
             .service_level(path.service_level)
             .mtu(path.mtu)
+            .static_rate(path.rate)
+            .path_bits(path.path_bits(port)?)
             .send_psn(theirs.psn)
             .receive_psn(ours.psn)
             .ack_timeout(terms.ack_timeout)

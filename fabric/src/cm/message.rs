@@ -5,19 +5,19 @@ use mlx4_vfio::{MadHeader, Qpn};
 use crate::sa::PathRecord;
 use crate::wire::{self, Bytes, Field};
 
-pub(super) const CLASS: u8 = 0x07;
-const SEND: u8 = 0x03;
+pub(crate) const CLASS: u8 = 0x07;
+pub(super) const SEND: u8 = 0x03;
 
-pub(super) const REQUEST_DATA: usize = 92;
-pub(super) const REPLY_DATA: usize = 196;
-pub(super) const REJECT_DATA: usize = 148;
+pub(crate) const REQUEST_DATA: usize = 92;
+pub(crate) const REPLY_DATA: usize = 196;
+pub(crate) const REJECT_DATA: usize = 148;
 
-const fn field(byte: usize, bit: usize, width: usize) -> Field {
+pub(super) const fn field(byte: usize, bit: usize, width: usize) -> Field {
     wire::field(MadHeader::BYTES + byte, bit, width)
 }
 
 /// Each end numbers its connections. A request has only the first of these.
-const SENDER: Field = field(0, 0, 32);
+pub(super) const SENDER: Field = field(0, 0, 32);
 const RECEIVER: Field = field(4, 0, 32);
 
 mod request {
@@ -30,6 +30,7 @@ mod request {
     pub const READS_OUTSTANDING: Field = field(39, 0, 8);
     pub const REMOTE_RESPONSE_TIME: Field = field(43, 0, 5);
     pub const TRANSPORT: Field = field(43, 5, 2);
+    pub const FLOW_CONTROL: Field = field(43, 7, 1);
     pub const PSN: Field = field(44, 0, 24);
     pub const LOCAL_RESPONSE_TIME: Field = field(47, 0, 5);
     pub const RETRIES: Field = field(47, 5, 3);
@@ -37,6 +38,7 @@ mod request {
     pub const MTU: Field = field(50, 0, 4);
     pub const RNR_RETRIES: Field = field(50, 5, 3);
     pub const REPETITIONS: Field = field(51, 0, 4);
+    pub const HAS_SRQ: Field = field(51, 4, 1);
     pub const EXTENDED_TRANSPORT: Field = field(51, 5, 3);
     pub const LOCAL_LID: Field = field(52, 0, 16);
     pub const REMOTE_LID: Field = field(54, 0, 16);
@@ -78,6 +80,7 @@ mod reply {
     pub const READS_SERVED: Field = field(24, 0, 8);
     pub const READS_OUTSTANDING: Field = field(25, 0, 8);
     pub const ACK_DELAY: Field = field(26, 0, 5);
+    pub const FLOW_CONTROL: Field = field(26, 7, 1);
     pub const RNR_RETRIES: Field = field(27, 0, 3);
     pub const HAS_SRQ: Field = field(27, 3, 1);
     pub const GUID: Field = field(28, 0, 64);
@@ -89,12 +92,12 @@ const DISCONNECT_QPN: Field = field(8, 0, 24);
 const DISCONNECTED: u16 = 0x16;
 
 /// Times are 4.096 µs times 2 to a power. This is about a second.
-pub(super) const RESPONSE_TIME: u8 = 18;
-pub(super) const REPETITIONS: u8 = 15;
+pub(crate) const RESPONSE_TIME: u8 = 18;
+pub(crate) const REPETITIONS: u8 = 15;
 /// What a ConnectX-3 reports as its longest delay of an acknowledgement.
-pub(super) const ACK_DELAY: u8 = 15;
+pub(crate) const ACK_DELAY: u8 = 15;
 
-pub(super) mod reason {
+pub(crate) mod reason {
     pub const NO_RESOURCES: u16 = 3;
     pub const TIMEOUT: u16 = 4;
     pub const UNKNOWN_CONNECTION: u16 = 6;
@@ -124,39 +127,50 @@ impl Transport {
 
 /// What one end says of its QP.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Offer {
-    pub(super) transport: Transport,
-    pub(super) guid: u64,
-    pub(super) qpn: Qpn,
+pub(crate) struct Offer {
+    pub(crate) transport: Transport,
+    pub(crate) guid: u64,
+    pub(crate) qpn: Qpn,
     /// Of the first packet that it expects.
-    pub(super) psn: u32,
-    pub(super) reads_served: u8,
-    pub(super) reads_outstanding: u8,
+    pub(crate) psn: u32,
+    pub(crate) reads_served: u8,
+    pub(crate) reads_outstanding: u8,
     /// For the other end to use.
-    pub(super) rnr_retries: u8,
-    pub(super) private_data: Vec<u8>,
+    pub(crate) rnr_retries: u8,
+    /// These two only inform the other end's program. XRC has neither.
+    pub(crate) has_srq: bool,
+    pub(crate) has_flow_control: bool,
+    pub(crate) private_data: Vec<u8>,
 }
 
 /// What the active end decides for both.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Terms {
-    pub(super) service: u64,
+pub(crate) struct Terms {
+    pub(crate) service: u64,
     /// From this end, whichever that is.
-    pub(super) path: PathRecord,
-    pub(super) ack_timeout: u8,
-    pub(super) retries: u8,
+    pub(crate) path: PathRecord,
+    pub(crate) ack_timeout: u8,
+    pub(crate) retries: u8,
+}
+
+impl Terms {
+    pub(crate) fn new(service: u64, path: PathRecord, retries: u8) -> Self {
+        // There and back, and the peer's own delay.
+        let ack_timeout = (path.packet_life.max(ACK_DELAY) + 1).min(31);
+        Self { service, path, ack_timeout, retries: retries.min(7) }
+    }
 }
 
 /// Which message an acknowledgement or a rejection is about.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Step {
+pub(crate) enum Step {
     Request = 0,
     Reply = 1,
     Other = 2,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Body {
+pub(crate) enum Body {
     Request(Terms, Offer),
     /// One that came, and that no listener could take, with the reason.
     BadRequest(u16),
@@ -176,19 +190,19 @@ pub(super) enum Body {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Message {
-    pub(super) transaction: u64,
-    pub(super) sender: u32,
-    pub(super) receiver: u32,
-    pub(super) body: Body,
+pub(crate) struct Message {
+    pub(crate) transaction: u64,
+    pub(crate) sender: u32,
+    pub(crate) receiver: u32,
+    pub(crate) body: Body,
 }
 
 /// Private data ends every message.
-fn tail(bytes: &Bytes, len: usize) -> Vec<u8> {
+pub(super) fn tail(bytes: &Bytes, len: usize) -> Vec<u8> {
     bytes[bytes.len() - len..].to_vec()
 }
 
-fn set_tail(bytes: &mut Bytes, len: usize, data: &[u8]) {
+pub(super) fn set_tail(bytes: &mut Bytes, len: usize, data: &[u8]) {
     bytes[size_of::<Bytes>() - len..].iter_mut().zip(data).for_each(|(into, from)| *into = *from);
 }
 
@@ -204,6 +218,8 @@ fn parse_request(bytes: &Bytes) -> Result<Body, u16> {
         reads_served: READS_SERVED.get(bytes),
         reads_outstanding: READS_OUTSTANDING.get(bytes),
         rnr_retries: RNR_RETRIES.get(bytes),
+        has_srq: HAS_SRQ.get::<u8>(bytes) != 0,
+        has_flow_control: FLOW_CONTROL.get::<u8>(bytes) != 0,
         private_data: tail(bytes, REQUEST_DATA),
     };
     let ack_timeout: u8 = ACK_TIMEOUT.get(bytes);
@@ -242,12 +258,14 @@ fn encode_request(bytes: &mut Bytes, Terms { service, path, ack_timeout, retries
         (EXTENDED_TRANSPORT, extended),
         (RETRIES, unless_xrc(*retries)),
         (RNR_RETRIES, unless_xrc(offer.rnr_retries)),
+        (HAS_SRQ, unless_xrc(offer.has_srq.into())),
+        (FLOW_CONTROL, offer.has_flow_control.into()),
         (MTU, path.mtu.code()),
         (RATE, path.rate),
         (TRAFFIC_CLASS, path.traffic_class),
         (HOP_LIMIT, path.hop_limit),
         (SERVICE_LEVEL, path.service_level),
-        (SUBNET_LOCAL, path.global_route().is_none().into()),
+        (SUBNET_LOCAL, (path.hop_limit <= 1).into()),
         (ACK_TIMEOUT, *ack_timeout),
     ] {
         field.set(bytes, value);
@@ -276,6 +294,8 @@ fn parse_reply(bytes: &Bytes) -> Option<Offer> {
         reads_served: READS_SERVED.get(bytes),
         reads_outstanding: READS_OUTSTANDING.get(bytes),
         rnr_retries: RNR_RETRIES.get(bytes),
+        has_srq: HAS_SRQ.get::<u8>(bytes) != 0 && !is_xrc,
+        has_flow_control: FLOW_CONTROL.get::<u8>(bytes) != 0,
         private_data: tail(bytes, REPLY_DATA),
     })
 }
@@ -284,7 +304,8 @@ fn encode_reply(bytes: &mut Bytes, offer: &Offer) {
     use reply::*;
     let is_xrc = offer.transport == Transport::Xrc;
     if is_xrc { XRC_TARGET } else { QPN }.set(bytes, offer.qpn.get());
-    HAS_SRQ.set(bytes, is_xrc);
+    HAS_SRQ.set(bytes, is_xrc || offer.has_srq);
+    FLOW_CONTROL.set(bytes, !is_xrc && offer.has_flow_control);
     GUID.set(bytes, offer.guid);
     PSN.set(bytes, offer.psn);
     READS_SERVED.set(bytes, offer.reads_served);
@@ -296,7 +317,7 @@ fn encode_reply(bytes: &mut Bytes, offer: &Offer) {
 
 impl Message {
     /// `None` for what is no message about a connection.
-    pub(super) fn parse(bytes: &Bytes) -> Option<Self> {
+    pub(crate) fn parse(bytes: &Bytes) -> Option<Self> {
         let step = |field: Field| {
             [Step::Request, Step::Reply].get(field.get::<usize>(bytes)).copied().unwrap_or(Step::Other)
         };
@@ -321,7 +342,7 @@ impl Message {
         Some(Self { transaction, sender: SENDER.get(bytes), receiver: RECEIVER.get(bytes), body })
     }
 
-    pub(super) fn encode(&self) -> Bytes {
+    pub(crate) fn encode(&self) -> Bytes {
         let mut whole = wire::header(CLASS, SEND, 0, self.transaction);
         let bytes = &mut whole;
         SENDER.set(bytes, self.sender);

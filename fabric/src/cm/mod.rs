@@ -5,11 +5,12 @@
 //!
 //! The example `cm_connect` shows both ends, and `stock_peer` talks to `librdmacm`'s programs.
 
-mod exchange;
+pub(crate) mod exchange;
 mod handles;
 mod ip;
-mod message;
-mod table;
+pub(crate) mod message;
+pub(crate) mod sidr;
+pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 
@@ -22,7 +23,7 @@ pub use handles::{ActiveQp, Attempt, Connection, PassiveQp, Request, State};
 use handles::{Handle, check_data, silence};
 pub use ip::{IpHeader, PortSpace};
 pub use message::Transport;
-use message::{ACK_DELAY, Offer, REQUEST_DATA, Terms};
+use message::{Offer, REQUEST_DATA, Terms};
 use mlx4_vfio::{Device, Mad, Port, QpAttributes, QueuePair};
 use table::Table;
 
@@ -92,9 +93,7 @@ impl ConnectionManager {
         Call { path, service, wishes, private_data }: Call<'_>,
     ) -> Result<Attempt> {
         check_data(private_data, REQUEST_DATA)?;
-        // There and back, and the peer's own delay.
-        let ack_timeout = (path.packet_life.max(ACK_DELAY) + 1).min(31);
-        let terms = Terms { service, path, ack_timeout, retries: wishes.retries.min(7) };
+        let terms = Terms::new(service, path, wishes.retries);
         let peer = Mad::to(path.destination_lid, wire::header(message::CLASS, 0, 0, 0));
         let peer = peer.service_level(path.service_level).pkey_index(self.port.find_pkey(path.pkey)?);
         let offer = self.offer(Q::TRANSPORT, qp, &wishes, private_data);
@@ -117,6 +116,8 @@ impl ConnectionManager {
             reads_served: wishes.reads_served,
             reads_outstanding: wishes.reads_outstanding,
             rnr_retries: wishes.rnr_retries.min(7),
+            has_srq: false,
+            has_flow_control: false,
             private_data: private_data.into(),
         }
     }

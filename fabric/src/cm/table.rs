@@ -11,19 +11,19 @@ use crate::error::{Error, Result};
 use crate::service::{Context, Protocol};
 
 /// With those that are in time-wait.
-pub(super) const MOST_CONNECTIONS: usize = 4096;
+pub(crate) const MOST_CONNECTIONS: usize = 4096;
 /// Requests that wait for one listener.
-pub(super) const BACKLOG: usize = 128;
+pub(crate) const BACKLOG: usize = 128;
 
-pub(super) struct Table {
+pub(crate) struct Table {
     guid: u64,
-    pub(super) exchanges: HashMap<u32, Exchange>,
+    pub(crate) exchanges: HashMap<u32, Exchange>,
     /// By service.
-    pub(super) backlogs: HashMap<u64, VecDeque<u32>>,
+    pub(crate) backlogs: HashMap<u64, VecDeque<u32>>,
 }
 
 impl Table {
-    pub(super) fn new(guid: u64) -> Self {
+    pub(crate) fn new(guid: u64) -> Self {
         Self { guid, exchanges: HashMap::new(), backlogs: HashMap::new() }
     }
 
@@ -35,12 +35,12 @@ impl Table {
     }
 
     /// When `qpn` may be offered again. The peer's time-wait may have begun later than ours, so there is a margin.
-    pub(super) fn free_at(&self, now: Instant, qpn: Qpn) -> Instant {
+    pub(crate) fn free_at(&self, now: Instant, qpn: Qpn) -> Instant {
         let earlier = self.exchanges.values().filter(|exchange| exchange.occupies(qpn));
         earlier.map(|exchange| now + 2 * time(exchange.terms.ack_timeout)).max().unwrap_or(now)
     }
 
-    pub(super) fn request(&mut self, now: Instant, terms: Terms, offer: Offer, peer: Mad) -> Result<u32> {
+    pub(crate) fn request(&mut self, now: Instant, terms: Terms, offer: Offer, peer: Mad) -> Result<u32> {
         let at = self.free_at(now, offer.qpn);
         let full = || Error::Invalid(format!("the port already has {MOST_CONNECTIONS} connections"));
         let (id, exchange) = self.add(now, terms, peer).ok_or_else(full)?;
@@ -49,7 +49,7 @@ impl Table {
     }
 
     /// Its handle has gone.
-    pub(super) fn release(&mut self, context: &mut Context, id: u32) {
+    pub(crate) fn release(&mut self, context: &mut Context, id: u32) {
         if let Some(exchange) = self.exchanges.get_mut(&id) {
             exchange.end(context, reason::DECLINED, &[]);
             exchange.is_held = false;
@@ -65,8 +65,7 @@ impl Table {
         };
         let is_same_qp = |theirs: &Offer| (theirs.guid, theirs.qpn) == (offer.guid, offer.qpn);
         let is_stale = |old: &&mut Exchange| {
-            old.was_established
-                && old.phase != Phase::Closed
+            matches!(old.phase, Phase::Established | Phase::Disconnecting)
                 && old.last.lid == mad.lid
                 && old.theirs.as_ref().is_some_and(is_same_qp)
         };

@@ -44,6 +44,8 @@ fn offer(qpn: u32, data_bytes: usize) -> Offer {
         reads_served: 2,
         reads_outstanding: 4,
         rnr_retries: 6,
+        has_srq: false,
+        has_flow_control: false,
         private_data: vec![qpn as u8; data_bytes],
     }
 }

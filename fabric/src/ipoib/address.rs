@@ -46,7 +46,7 @@ impl fmt::Display for LinkAddress {
 }
 
 /// The group for a multicast or broadcast address in a partition. Its scope is the link, as the broadcast group's is.
-pub(super) fn group_of(address: IpAddr, pkey: u16) -> Gid {
+pub(crate) fn group_of(address: IpAddr, pkey: u16) -> Gid {
     let (signature, rest): (u128, _) = match address {
         IpAddr::V4(Ipv4Addr::BROADCAST) => (0x401b, u32::MAX.into()),
         IpAddr::V4(address) => (0x401b, u128::from(address.to_bits() & 0x0fff_ffff)),

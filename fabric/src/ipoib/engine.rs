@@ -6,10 +6,10 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
 use mlx4_vfio::{
-    Completion, CompletionQueue, Device, Event, EventStream, Grh, Notify, Operation, ProtectionDomain, Qpn,
-    QueuePair,
+    Completion, CompletionQueue, Device, Event, EventStream, Gid, Grh, Notify, Operation, ProtectionDomain,
+    Qpn, QueuePair,
 };
-use nix::poll::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use super::address::{LinkAddress, group_of, solicited_node};
 use super::buffers::SendBuffers;
@@ -21,7 +21,7 @@ use super::neighbours::Neighbours;
 use super::packet::{self, ALL_NODES, Discovery, Frame, HEADER};
 use super::{Config, Counters};
 use crate::error::{Error, Result};
-use crate::sa::{Join, SubnetAdmin};
+use crate::sa::{GroupRecord, SubnetAdmin};
 
 /// Packets in one direction before the other has its turn.
 const BUDGET: usize = 64;
@@ -73,8 +73,7 @@ impl Link {
         let (port, pkey, now) = (admin.port(), config.pkey, Instant::now());
         port.find_pkey(pkey)?;
         let (epoch, events) = (admin.epoch(), device.event_stream()?);
-        let groups =
-            Groups::new(admin, admin.join(Join::new(group_of(Ipv4Addr::BROADCAST.into(), pkey), pkey))?);
+        let groups = Groups::new(admin, admin.join(config.broadcast_join())?);
         let (room, frame) =
             config.manager.as_ref().map_or((0, 4096), |_| (connected::CQ_ROOM, connected::FRAME));
         let (pd, cq) = (device.protection_domain()?, device.completion_queue(datagrams::CQ_ROOM + room)?);
@@ -137,12 +136,12 @@ impl Link {
     }
 
     fn sleep(&mut self, host: &impl Host) -> Result<()> {
-        let from_host = if self.buffers.has_room() { PollFlags::POLLIN } else { PollFlags::empty() };
-        let milliseconds = if self.waiting.is_empty() { TEND_EVERY.as_millis() as u16 } else { 2 };
+        let from_host = if self.buffers.has_room() { PollFlags::IN } else { PollFlags::empty() };
+        let time = if self.waiting.is_empty() { TEND_EVERY } else { TEND_EVERY / 10 };
         let mut wanted =
-            [PollFd::new(self.cq.descriptor()?, PollFlags::POLLIN), PollFd::new(host.as_fd(), from_host)];
+            [PollFd::from_borrowed_fd(self.cq.descriptor()?, PollFlags::IN), PollFd::new(host, from_host)];
         // A signal only means an early look.
-        let _ = poll(&mut wanted, milliseconds);
+        let _ = poll(&mut wanted, time.try_into().ok().as_ref());
         Ok(())
     }
 
@@ -303,6 +302,20 @@ impl Link {
             }
         }
         Ok(link)
+    }
+
+    /// The port that takes packets for `destination`, which it asks for if need be.
+    pub(super) fn find_port(
+        &mut self,
+        host: &impl Host,
+        source: IpAddr,
+        destination: IpAddr,
+    ) -> Result<Option<Gid>> {
+        Ok(self.resolve(host, self.settings.next_hop(destination), source)?.map(|link| link.gid))
+    }
+
+    pub(super) fn broadcast_group(&self) -> GroupRecord {
+        self.groups.broadcast
     }
 
     fn refresh_soon(&mut self) {

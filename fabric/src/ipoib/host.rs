@@ -62,6 +62,10 @@ impl Tun {
             "creating the interface {name}, which needs CAP_NET_ADMIN and /dev/net/tun,"
         )))
     }
+
+    pub(super) fn set_mtu(&self, mtu: u16) -> Result<()> {
+        self.device.set_mtu(mtu).map_err(Error::io(format!("setting the interface's MTU to {mtu}")))
+    }
 }
 
 impl AsFd for Tun {

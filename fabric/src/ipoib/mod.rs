@@ -19,19 +19,22 @@ mod packet;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashMap;
 use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use address::LinkAddress;
+pub(crate) use address::group_of;
 use engine::Link;
 use host::{Host, Tun};
 pub use ipnet::IpNet;
-use mlx4_vfio::Device;
+use mlx4_vfio::{Device, Gid};
 
 use crate::cm::ConnectionManager;
 use crate::error::{Error, Result};
-use crate::sa::{DEFAULT_PKEY, SubnetAdmin};
+use crate::sa::{DEFAULT_PKEY, GroupRecord, Join, Membership, SubnetAdmin};
 use crate::service::{Worker, lock};
 
 /// What an [`Interface`] is to be.
@@ -77,6 +80,10 @@ impl Config {
     pub fn idle_time(self, idle_time: Duration) -> Self {
         Self { idle_time, ..self }
     }
+
+    fn broadcast_join(&self) -> Join {
+        Join::new(group_of(Ipv4Addr::BROADCAST.into(), self.pkey), self.pkey)
+    }
 }
 
 /// What an [`Interface`] has done.
@@ -97,6 +104,47 @@ pub struct Counters {
     pub connections: usize,
 }
 
+/// An interface that the host has, and that waits for its port to get into the broadcast group. The join is tried until
+/// it succeeds, and the process may give up its privileges meanwhile.
+pub(crate) struct Nascent {
+    admin: SubnetAdmin,
+    config: Config,
+    membership: Membership,
+    tun: Tun,
+    name: String,
+}
+
+impl Nascent {
+    /// That of a broadcast group with the usual 2 KiB.
+    const MTU: u16 = 2044;
+
+    pub(crate) fn new(admin: &SubnetAdmin, config: Config) -> Result<Self> {
+        let (tun, name) = Tun::create(&config.name, Self::MTU, &config.addresses)?;
+        Ok(Self {
+            admin: admin.clone(),
+            membership: admin.start_join(config.broadcast_join())?,
+            config,
+            tun,
+            name,
+        })
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        matches!(self.membership.wait(Duration::ZERO), Ok(Some(_)))
+    }
+
+    pub(crate) fn start(self, device: &Device) -> Result<Interface> {
+        let link = Link::new(device, &self.admin, &self.config)?;
+        if link.mtu() != Self::MTU {
+            self.tun.set_mtu(link.mtu()).unwrap_or_else(|error| log::warn!("{}: {error}", self.name));
+        }
+        Interface::run(self.name, link, self.tun)
+    }
+}
+
+/// By source and destination: the port that has been found, and when it was last wanted.
+type Searches = HashMap<(IpAddr, IpAddr), (Option<Gid>, Instant)>;
+
 /// A network interface of the host, which goes when this is dropped.
 pub struct Interface {
     name: String,
@@ -104,6 +152,8 @@ pub struct Interface {
     link_address: LinkAddress,
     /// With why the thread has ended, if it has.
     status: Arc<Mutex<(Counters, Option<String>)>>,
+    broadcast_group: GroupRecord,
+    searches: Arc<Mutex<Searches>>,
     _worker: Worker,
 }
 
@@ -131,12 +181,31 @@ impl Interface {
     fn run(name: String, mut link: Link, host: impl Host) -> Result<Self> {
         let (status, mut scratch) = (Arc::new(Mutex::default()), vec![0; connected::FRAME]);
         let (mtu, link_address, shared) = (link.mtu(), link.own, Arc::clone(&status));
+        let (broadcast_group, searches) = (link.broadcast_group(), Arc::new(Mutex::new(Searches::new())));
+        let wanted = searches.clone();
         let worker = Worker::start("mlx4-ipoib", move || {
-            let outcome = link.step(&host, &mut scratch);
+            const WANTED_FOR: Duration = Duration::from_secs(1);
+            lock(&wanted).retain(|_, (_, since)| since.elapsed() < WANTED_FOR);
+            let outcome = link.step(&host, &mut scratch).and_then(|()| {
+                lock(&wanted).iter_mut().try_for_each(|(&(source, destination), (found, _))| {
+                    link.find_port(&host, source, destination).map(|port| *found = port)
+                })
+            });
             *lock(&shared) = (link.counters, outcome.as_ref().err().map(ToString::to_string));
             outcome.is_ok()
         })?;
-        Ok(Self { name, mtu, link_address, status, _worker: worker })
+        Ok(Self { name, mtu, link_address, status, broadcast_group, searches, _worker: worker })
+    }
+
+    /// As it was at the start.
+    pub(crate) fn broadcast_group(&self) -> GroupRecord {
+        self.broadcast_group
+    }
+
+    /// The port that takes packets for `destination`. The search goes on for as long as this is asked again.
+    pub(crate) fn find_neighbour(&self, source: IpAddr, destination: IpAddr) -> Option<Gid> {
+        let (mut searches, now) = (lock(&self.searches), Instant::now());
+        searches.entry((source, destination)).and_modify(|(_, since)| *since = now).or_insert((None, now)).0
     }
 
     /// Its name.

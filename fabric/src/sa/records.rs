@@ -1,6 +1,6 @@
 //! The subnet administrator's records (InfiniBand, volume 1, section 15.2.5).
 
-use mlx4_vfio::{AddressConfig, AddressHandle, Gid, GlobalRoute, Mtu, ProtectionDomain};
+use mlx4_vfio::{AddressConfig, AddressHandle, Gid, GlobalRoute, Mtu, Port, ProtectionDomain};
 
 use crate::error::Result;
 use crate::wire::{self, Bytes, Field, field};
@@ -86,7 +86,7 @@ pub struct PathRecord {
     pub source_lid: u16,
     /// For the GRH.
     pub flow_label: u32,
-    /// For the GRH. Above 1, the path leaves the subnet and needs one.
+    /// For the GRH. Above 0 the path needs one, and above 1 it leaves the subnet.
     pub hop_limit: u8,
     /// For the GRH.
     pub traffic_class: u8,
@@ -131,11 +131,16 @@ impl PathRecord {
         })
     }
 
-    /// What its packets need, if it leaves the subnet.
+    /// The GRH of its packets, if they need one.
     pub fn global_route(&self) -> Option<GlobalRoute> {
-        (self.hop_limit > 1).then(|| {
-            GlobalRoute::to(self.destination).hop_limit(self.hop_limit).traffic_class(self.traffic_class)
-        })
+        let route =
+            GlobalRoute::to(self.destination).hop_limit(self.hop_limit).traffic_class(self.traffic_class);
+        (self.hop_limit > 0).then(|| route.flow_label(self.flow_label))
+    }
+
+    /// Which of the port's LIDs it starts from.
+    pub(crate) fn path_bits(&self, port: &Port) -> Result<u8> {
+        Ok((self.source_lid % (1 << port.query()?.lmc)) as u8)
     }
 
     /// The same way for datagrams.
@@ -148,6 +153,7 @@ impl PathRecord {
             AddressConfig::to(self.destination_lid)
                 .port(port)
                 .service_level(self.service_level)
+                .static_rate(self.rate)
                 .global_route(self.global_route()),
         )?)
     }
@@ -209,16 +215,21 @@ impl GroupRecord {
         })
     }
 
+    pub(crate) fn global_route(&self) -> GlobalRoute {
+        GlobalRoute::to(self.gid)
+            .hop_limit(self.hop_limit)
+            .traffic_class(self.traffic_class)
+            .flow_label(self.flow_label)
+    }
+
     /// The way to its members, whose QP is [`Qpn::MULTICAST`](mlx4_vfio::Qpn::MULTICAST).
     ///
     /// # Errors
     /// Those of [`AddressHandle::new`].
     pub fn address(&self, pd: &ProtectionDomain, port: u8) -> Result<AddressHandle> {
-        let route = GlobalRoute::to(self.gid).hop_limit(self.hop_limit).traffic_class(self.traffic_class);
-        Ok(AddressHandle::new(
-            pd,
-            AddressConfig::to(self.lid).port(port).service_level(self.service_level).global_route(route),
-        )?)
+        let way =
+            AddressConfig::to(self.lid).port(port).service_level(self.service_level).static_rate(self.rate);
+        Ok(AddressHandle::new(pd, way.global_route(self.global_route()))?)
     }
 }
 

@@ -1,10 +1,12 @@
 //! Being a card's owner for other processes: its profile, and keeping its ports ACTIVE.
 
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use mlx4_vfio::share::Server;
+use mlx4_fabric::rdma_cm;
+use mlx4_vfio::share::{Listener, RDMA_CM_SUFFIX, Server};
 use mlx4_vfio::{Device, Error, Event, LinkLayer, Locator, Port, PortState, Profile};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -82,8 +84,9 @@ impl OwnerArgs {
             .multicast_groups(given.multicast_groups.unwrap_or(linux.multicast_groups))
     }
 
-    /// Gives the chosen port its addresses. The result does a subnet manager's work where none comes.
-    pub fn ports<'a>(&self, device: &'a Device, on_model: bool) -> Result<Ports<'a>> {
+    /// Gives the chosen port its addresses. The result does a subnet manager's work where none comes, and serves
+    /// librdmacm beside the owner's `socket`.
+    pub fn ports<'a>(&self, device: &'a Device, on_model: bool, socket: &Path) -> Result<Ports<'a>> {
         let PortArgs { ib_port, lid, roce } = &self.ports;
         let chosen = device.port(*ib_port)?;
         let is_infiniband = |port: &Port| port.link_layer() == LinkLayer::InfiniBand;
@@ -91,7 +94,12 @@ impl OwnerArgs {
             lid.is_none() || is_infiniband(&chosen),
             "--lid is for InfiniBand, and port {ib_port} is Ethernet"
         );
-        roce.add_gids(&chosen)?;
+        let rdma_cm = if is_infiniband(&chosen) {
+            let listener = Listener::bind(rdma_cm_socket(socket))?;
+            Some(rdma_cm::Server::new(device, *ib_port, listener, roce.subnet()?.as_slice())?)
+        } else {
+            roce.add_gids(&chosen).map(|_| None)?
+        };
         let wait = if lid.is_some() {
             Duration::ZERO
         } else if on_model {
@@ -111,8 +119,20 @@ impl OwnerArgs {
                 next_look: Instant::now(),
             })
         };
-        Ok(Ports { device, ports: (1..=device.capabilities().ports).map(keep).collect::<Result<_>>()? })
+        let ports = (1..=device.capabilities().ports).map(keep).collect::<Result<_>>()?;
+        Ok(Ports {
+            device,
+            ports,
+            rdma_cm,
+            awaits_interface: roce != &RoceArgs::default() && is_infiniband(&chosen),
+        })
     }
+}
+
+pub fn rdma_cm_socket(owners: &Path) -> PathBuf {
+    let mut path = PathBuf::from(owners);
+    path.as_mut_os_string().push(RDMA_CM_SUFFIX);
+    path
 }
 
 /// Refuses a card that this process cannot be the owner of.
@@ -180,19 +200,28 @@ impl Kept {
 pub struct Ports<'a> {
     device: &'a Device,
     ports: Vec<Kept>,
+    rdma_cm: Option<rdma_cm::Server<'a>>,
+    awaits_interface: bool,
 }
 
 impl Ports<'_> {
-    /// Does what is due, and tells `report` of each change. If the card has failed, the clients hear why first.
-    pub fn tend(&mut self, server: &Server, report: impl Fn(String)) -> Result<()> {
+    /// Does what is due for a little while, and tells `report` of each change. If the card has failed, the clients hear why
+    /// first. Says whether any interface that was asked for is up.
+    pub fn tend(&mut self, server: &Server, report: impl Fn(String)) -> Result<bool> {
         const FAREWELL: Duration = Duration::from_secs(2);
         const PERIOD: Duration = Duration::from_millis(20);
-        let outcome = self.step(report);
+        let outcome = self.step(report).and_then(|()| match &mut self.rdma_cm {
+            Some(rdma_cm) => Ok(rdma_cm.serve(PERIOD)?),
+            None => {
+                std::thread::sleep(PERIOD);
+                Ok(())
+            }
+        });
         let start = Instant::now();
         while outcome.is_err() && !server.status().clients.is_empty() && start.elapsed() < FAREWELL {
             std::thread::sleep(PERIOD);
         }
-        outcome.map(|()| std::thread::sleep(PERIOD))
+        outcome.map(|()| !self.awaits_interface)
     }
 
     fn step(&mut self, report: impl Fn(String)) -> Result<()> {
@@ -212,6 +241,11 @@ impl Ports<'_> {
                 Event::PortDown(_) | Event::InterruptsLost => report(event.to_string()),
                 _ => {}
             }
+        }
+        if let Some(interface) = self.rdma_cm.as_ref().and_then(rdma_cm::Server::interface)
+            && std::mem::take(&mut self.awaits_interface)
+        {
+            report(format!("{} is up, with link address {}", interface.name(), interface.link_address()));
         }
         let is_due = |kept: &&mut Kept| kept.state != PortState::Active && kept.next_look <= Instant::now();
         self.ports

@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::value_parser;
+use mlx4_fabric::ipoib::IpNet;
 use mlx4_vfio::{Error, Gid, LinkLayer, Port, RoceAddress, RoceVersion};
 use serde::Serialize;
 
@@ -11,12 +12,18 @@ use crate::terminal::say;
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
 pub struct RoceArgs {
-    /// On Ethernet, add GIDs 2 and 3, for versions 1 and 2, with this IP address
-    #[arg(long, value_name = "IP")]
-    address: Option<IpAddr>,
+    /// On Ethernet, add GIDs 2 and 3, for versions 1 and 2, with this IP address. On InfiniBand, `share` and `run` take
+    /// IP/PREFIX, and give it to an IPoIB interface for librdmacm
+    #[arg(long, value_name = "IP", value_parser = parse_address)]
+    address: Option<IpNet>,
     /// On Ethernet, add GIDs 2 and 3 on this VLAN. They are link-local without --address
     #[arg(long, value_name = "ID", value_parser = value_parser!(u16).range(1..=4094))]
     vlan: Option<u16>,
+}
+
+fn parse_address(text: &str) -> Result<IpNet, &'static str> {
+    let parsed = text.parse::<IpAddr>().map(IpNet::from).or_else(|_| text.parse());
+    parsed.or(Err("give an IP address, such as 10.0.0.1 or 10.0.0.1/24"))
 }
 
 /// How a port's packets look on Ethernet.
@@ -28,6 +35,16 @@ pub struct Roce {
 }
 
 impl RoceArgs {
+    /// The address, for an IPoIB interface.
+    pub fn subnet(&self) -> Result<Option<IpNet>> {
+        ensure!(self.vlan.is_none(), "--vlan is for Ethernet, and the port is InfiniBand");
+        if let Some(net) = self.address.filter(|net| net.prefix_len() == net.max_prefix_len()) {
+            let usual = if net.addr().is_ipv4() { 24 } else { 64 };
+            bail!("on InfiniBand, --address needs its subnet's prefix, as in {}/{usual}", net.addr());
+        }
+        Ok(self.address)
+    }
+
     /// Gives the index of the GID to use unless the user names one.
     pub fn add_gids(&self, port: &Port) -> Result<Option<u8>> {
         let adds = self.address.is_some() || self.vlan.is_some();
@@ -38,7 +55,7 @@ impl RoceArgs {
         } else if !adds {
             return Ok(Some(0));
         }
-        let gid = self.address.map_or_else(|| port.gid(0), |address| Ok(Gid::from(address)))?;
+        let gid = self.address.map_or_else(|| port.gid(0), |address| Ok(Gid::from(address.addr())))?;
         let add = |version| {
             let mut address = RoceAddress::new(gid, version);
             address.vlan = self.vlan;

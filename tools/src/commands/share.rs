@@ -36,7 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
     args.card.as_owner_of(&locator).run(
         |_| args.owner.profile(),
         |device, origin| {
-            let mut ports = args.owner.ports(device, origin.model)?;
+            let mut ports = args.owner.ports(device, origin.model, listener.path())?;
             user.iter().try_for_each(|user| become_user(user, listener.path()))?;
             let server = device.share(listener)?;
             print(format_args!(
@@ -70,7 +70,9 @@ fn become_user(user: &User, socket: &Path) -> Result<()> {
         );
     }
     let change = || -> Result<()> {
-        std::os::unix::fs::lchown(socket, Some(user.uid.as_raw()), Some(user.gid.as_raw()))?;
+        for socket in [socket, &owner::rdma_cm_socket(socket)].into_iter().filter(|socket| socket.exists()) {
+            std::os::unix::fs::lchown(socket, Some(user.uid.as_raw()), Some(user.gid.as_raw()))?;
+        }
         initgroups(&CString::new(user.name.as_str())?, user.gid)?;
         Ok(setgid(user.gid).and_then(|()| setuid(user.uid))?)
     };

@@ -19,6 +19,7 @@ mod perftest;
 mod pingpong;
 mod porting;
 mod promises;
+mod rdma_cm;
 mod report;
 mod results;
 mod run;

@@ -28,7 +28,7 @@ fn start(lab: &Lab, flags: &str, script: &str) -> Process {
 
 /// Runs a script that must go well, where only loopback can be reached, and gives its output.
 #[track_caller]
-fn isolated(lab: &Lab, flags: &str, script: &str) -> String {
+pub fn isolated(lab: &Lab, flags: &str, script: &str) -> String {
     let mut command = with_library("unshare");
     command.args([
         "-rn",

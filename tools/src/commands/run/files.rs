@@ -55,7 +55,9 @@ impl<'a> Files<'a> {
         }
         // UCX ignores a device whose file is no character device.
         fs::create_dir_all(root.join("dev/infiniband"))?;
-        symlink("/dev/null", root.join("dev/infiniband/uverbs0"))?;
+        for name in ["uverbs0", "rdma_cm"] {
+            symlink("/dev/null", root.join("dev/infiniband").join(name))?;
+        }
         files.write_ports(true).map(|()| files)
     }
 

@@ -33,6 +33,9 @@ pub struct Args {
     /// Start the command after this long, even if the port is not ACTIVE
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     wait: u16,
+    /// Refuse RC QPs and tell libfabric to use XRC, so that an MPI job is sure to
+    #[arg(long)]
+    only_xrc: bool,
     #[command(flatten)]
     card: CardArgs,
     #[command(flatten)]
@@ -78,7 +81,7 @@ fn attend(args: &Args) -> Result<(i32, Result<()>)> {
             |device, _| {
                 job.run(device, socket, || {
                     std::thread::sleep(PERIOD);
-                    Ok(())
+                    Ok(true)
                 })
             },
         ),
@@ -100,7 +103,8 @@ fn own(job: &mut Job<'_>, card: &CardArgs, locator: &Locator) -> Result<()> {
     card.run(
         |_| flags.profile(),
         |device, origin| {
-            let (mut ports, server) = (flags.ports(device, origin.model)?, device.share(listener)?);
+            let (mut ports, server) =
+                (flags.ports(device, origin.model, listener.path())?, device.share(listener)?);
             job.run(device, server.path(), || ports.tend(&server, progress))
         },
     )
@@ -124,29 +128,37 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// `tend` does the owner's work, if there is any, and sleeps a little.
-    fn run(&mut self, device: &Device, socket: &Path, mut tend: impl FnMut() -> Result<()>) -> Result<()> {
+    /// `tend` does the owner's work, if there is any, sleeps a little, and says whether the owner is ready.
+    fn run(&mut self, device: &Device, socket: &Path, mut tend: impl FnMut() -> Result<bool>) -> Result<()> {
         let (port, wait, start) = (device.port(self.args.owner.port())?, self.args.wait, Instant::now());
         let is_active = || port.query().map(|info| info.state == PortState::Active);
         if !is_active()? {
             progress(format_args!("waiting up to {wait} s for port {} to become ACTIVE", port.number()));
         }
-        while !is_active()? {
+        while !(tend()? && is_active()?) {
             ensure!(self.signals.pending().all(|signal| signal.si_signo == SIGUSR1), "interrupted");
             if start.elapsed().as_secs() >= wait.into() {
+                let lack = if is_active()? {
+                    "has no IPoIB, which needs a subnet manager,"
+                } else {
+                    "is not ACTIVE"
+                };
                 say(format_args!(
-                    "mlx4ctl: port {} is not ACTIVE after {wait} s; starting the command anyway",
+                    "mlx4ctl: port {} {lack} after {wait} s; starting the command anyway",
                     port.number()
                 ));
                 break;
             }
-            tend()?;
         }
 
         let mut files = Files::new(device, &self.directory.join("files"), &self.args.card.locator()?)?;
         self.command.env(SOCKET_VARIABLE, std::path::absolute(socket)?).env("MLX4_FILES", files.root());
         if self.args.card.blueflame {
             self.command.env("MLX4_BLUEFLAME", "1");
+        }
+        if self.args.only_xrc {
+            self.command
+                .envs(["MLX4_ONLY_XRC", "FI_OFI_RXM_USE_SRX", "FI_VERBS_PREFER_XRC"].map(|name| (name, "1")));
         }
         let mut child = self
             .command
@@ -161,7 +173,7 @@ impl Job<'_> {
                     .and_then(|signal| kill(Pid::from_raw(child.id() as i32), signal));
             }
             match outcome {
-                Ok(()) => outcome = tend().and_then(|()| files.refresh()),
+                Ok(()) => outcome = tend().and_then(|_| files.refresh()),
                 // The command has been told that the card has failed, and decides when to end.
                 Err(_) => std::thread::sleep(PERIOD),
             }
