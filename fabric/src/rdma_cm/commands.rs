@@ -329,14 +329,17 @@ impl Core {
     fn join(&mut self, number: u32, uid: u64, address: IpAddr) -> Outcome<u32> {
         let (id, network) = (self.ids.get(&number).ok_or(Errno::NOENT)?, &self.network);
         require(id.is_datagram() && id.names_card && address.is_multicast(), Errno::INVAL)?;
-        let (mut gid, mut pattern) = (group_of(address, DEFAULT_PKEY), network.broadcast_group()?);
+        let (mut gid, broadcast) = (group_of(address, DEFAULT_PKEY), network.broadcast_group()?);
         if id.space == port_space::UDP {
             // The signature of rdma_cm's groups, in place of IPoIB's.
             gid.0[3] = 0x01;
         }
-        pattern.qkey = id.qkey(network)?;
+        // Only IPoIB's groups must have the broadcast group's MTU and rate. Asking for those would miss a group of Linux's.
+        let join = match (Join::new(gid, DEFAULT_PKEY), id.space) {
+            (join, port_space::IPOIB) => join.or_create_like(broadcast),
+            (join, _) => join.or_create(id.qkey(network)?),
+        };
         let group = free_number(&self.groups)?;
-        let join = Join::new(gid, DEFAULT_PKEY).or_create_like(pattern);
         let membership = network.admin()?.start_join(join).map_err(errno)?;
         self.groups.insert(group, Group { id: number, uid, membership, is_told: false, events_reported: 0 });
         Ok(group)

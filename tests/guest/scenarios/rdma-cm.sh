@@ -23,6 +23,15 @@ in_both_roles() {
     done
 }
 
+# multicast RECEIVER ADDRESS SENDER ADDRESS DIGIT, for the group 239.1.2.DIGIT.
+# The sender sends once, so the receiver must be in the group by then.
+multicast() {
+    $1 mckey -m "239.1.2.$5" -b "$2" >"receiver.$1" 2>&1 &
+    within 40 sh -c "saquery -g | grep -q ff12:4001:ffff::f01:20$5"
+    $3 mckey -m "239.1.2.$5" -b "$4" -s >sender 2>&1 && wait $! || { cat sender "receiver.$1"; fail "$3 to $1: mckey"; }
+    has "receiver.$1" 'data transfers complete'
+}
+
 in_guest() {
     modprobe -a tun rdma_ucm ib_ipoib
     mixed_fabric
@@ -42,14 +51,8 @@ in_guest() {
     in_both_roles 'ib_write_bw -FR -n 20' 'ib_write_bw -FR -n 20'
     has client '^ *65536 +20 '
 
-    # The sender waits 3 s after its join, which is time for the receiver's.
-    ours mckey -m 239.1.2.3 -b 10.0.0.2 >receiver &
-    stock mckey -m 239.1.2.3 -b 10.0.0.1 -s >sender
-    wait $!
-    stock mckey -m 239.1.2.4 -b 10.0.0.1 >receiver &
-    ours mckey -m 239.1.2.4 -b 10.0.0.2 -s >sender
-    wait $!
-    has receiver 'data transfers complete'
+    multicast ours 10.0.0.2 stock 10.0.0.1 3
+    multicast stock 10.0.0.1 ours 10.0.0.2 4
     kill $owner
     wait $owner
 }
