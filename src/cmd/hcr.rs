@@ -1,5 +1,6 @@
 //! The host command register (HCR): one command at a time, polled to its end.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, TryLockError};
 use std::time::Duration;
 
@@ -66,12 +67,15 @@ pub(crate) struct Hcr {
     pub(crate) catas: Arc<Catas>,
     tracer: Tracer,
     state: Mutex<State>,
+    /// How many commands have had `state`.
+    turns: AtomicU64,
 }
 
 impl Hcr {
     /// The card must have just been reset.
     pub(crate) fn new(platform: Arc<dyn Platform>, dma: &Arc<Dma>, tracer: Tracer) -> Result<Self> {
         Ok(Self {
+            turns: AtomicU64::new(0),
             bar0: platform.map_bar(0)?,
             catas: Arc::new(Catas::new(platform.clone(), tracer.clone())),
             platform,
@@ -87,9 +91,12 @@ impl Hcr {
         lock(&self.state).halted_by.is_some()
     }
 
-    /// Whether no thread is waiting for a command.
-    pub(crate) fn is_free(&self) -> bool {
-        !matches!(self.state.try_lock(), Err(TryLockError::WouldBlock))
+    /// Whether the command that is running now, if there is one, ends within `patience`. Another may follow it at once.
+    pub(crate) fn moves_on(&self, patience: Duration) -> bool {
+        let turn = self.turns.load(Relaxed);
+        let is_free = || !matches!(self.state.try_lock(), Err(TryLockError::WouldBlock));
+        let has_ended = || Ok((is_free() || self.turns.load(Relaxed) != turn).then_some(()));
+        matches!(self.platform.wait(patience, has_ended), Ok(Some(())))
     }
 }
 
@@ -97,6 +104,7 @@ impl Commands for Hcr {
     fn execute(&self, mut command: Command, input: &[u8], output: &mut [u8]) -> Result<u64> {
         let Opcode { code: opcode, name } = command.opcode;
         let mut state = lock(&self.state);
+        self.turns.fetch_add(1, Relaxed);
         self.catas.failure.check()?;
         if let Some(command) = state.halted_by {
             self.catas.check()?;

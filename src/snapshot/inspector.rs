@@ -64,7 +64,7 @@ pub(crate) struct View {
 impl View {
     fn snapshot(&self) -> Snapshot {
         let config = Config { platform: &*self.platform, tracer: &Tracer::default() };
-        let is_idle = self.platform.wait(PATIENCE, || Ok(self.hcr.is_free().then_some(())));
+        let takes_commands = self.hcr.moves_on(PATIENCE);
         // While this is held, no object can be taken back from the card.
         let inventory = lock(&self.inventory);
         let (mut counts, mut budget) = (HashMap::new(), MOST_RING_BYTES);
@@ -73,9 +73,9 @@ impl View {
             if *counts.entry(subject).and_modify(|count| *count += 1).or_insert(1) > MOST_RECORDS {
                 continue;
             }
-            let reply = match is_idle {
-                Ok(Some(())) => self.ask(subject, number).map_err(|error| error.to_string()),
-                _ => Err("another command is still running".into()),
+            let reply = match takes_commands {
+                true => self.ask(subject, number).map_err(|error| error.to_string()),
+                false => Err("another command is still running".into()),
             };
             let ring = Some(place)
                 .filter(|place| place.end - place.start <= budget as u64)

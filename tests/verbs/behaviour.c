@@ -204,7 +204,9 @@ static void *sleeper(void *channel)
 	struct ibv_cq *fired;
 	void *cq_context;
 
-	return (void *)(long)(channel ? ibv_get_cq_event(channel, &fired, &cq_context) : ibv_get_async_event(context, &event));
+	while (!(channel ? ibv_get_cq_event(channel, &fired, &cq_context) : ibv_get_async_event(context, &event)))
+		CHECK(!channel && event.event_type >= IBV_EVENT_PORT_ACTIVE);
+	return NULL;
 }
 
 static void a_waiting_thread_is_cancelled(void)

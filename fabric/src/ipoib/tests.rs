@@ -150,7 +150,8 @@ fn groups_are_joined_again_after_a_flap_and_a_restart() {
 
 #[test]
 fn connections_carry_the_largest_packets_and_are_reaped_with_every_buffer() {
-    on_two_ports([Some(TIMEOUT), Some(Duration::from_millis(100))], |device, _, one, other| {
+    // A packet that is on its way when its connection is reaped is lost, so no stall of a busy host may be that long.
+    on_two_ports([Some(TIMEOUT), Some(Duration::from_secs(2))], |device, _, one, other| {
         let idle = device.usage().qps;
         // In all, more packets than the SRQ has buffers.
         for _ in 0..4 {

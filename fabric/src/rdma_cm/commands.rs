@@ -44,6 +44,9 @@ impl Core {
         };
         let own = |id| on(Some(channel), id);
         let query = || read(body).and_then(|abi::Query { id, argument, .. }| Ok((own(id)?, argument)));
+        if matches!(command, RESOLVE_IP | RESOLVE_ROUTE) {
+            self.check_room(channel)?;
+        }
         match command {
             CREATE_ID => return self.create(channel, read(body)?).map(respond),
             DESTROY_ID => return query().map(|(id, _)| respond(self.destroy(id))),

@@ -15,8 +15,10 @@ use crate::cm::table::Table;
 use crate::sa::Membership;
 use crate::service::Context;
 
-/// Of all programs together. An id has few events in its life, so this bounds those too.
+/// Of all programs together.
 const MOST_IDS: usize = 1 << 14;
+/// A channel with this many starts no more searches, which are all that one id can do again and again.
+const MOST_EVENTS: usize = 1 << 16;
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 
 /// An id's membership of a multicast group.
@@ -122,6 +124,10 @@ impl Core {
                 event,
             });
         }
+    }
+
+    pub(super) fn check_room(&self, channel: u64) -> Outcome {
+        require(self.events.get(&channel).is_none_or(|events| events.len() < MOST_EVENTS), Errno::NOMEM)
     }
 
     pub(super) fn take_event(&mut self, channel: u64) -> Outcome<Event> {
