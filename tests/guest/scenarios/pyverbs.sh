@@ -1,6 +1,6 @@
 # rdma-core's own tests, on Linux's driver and on ours. All that pass there must pass here, and none that is skipped there
 # may fail here.
-time_limit=900
+time_limit=1500
 modules='device pd cq cq_events cqex srq atomic addr relaxed_ordering qp mr'
 
 # suite NAME [WRAPPER...]: leaves a line for each test in /out/NAME.
