@@ -184,7 +184,8 @@ fn the_host_is_told_what_fits_a_peer_without_connections() {
 #[test]
 fn packets_for_nobody_are_dropped_and_hold_up_no_other() {
     on_two_ports([None; 2], |_, _, one, other| {
-        (0..600).for_each(|nth| drop(one.send([10, 1, (nth / 200) as u8, (nth % 200) as u8].into(), 64)));
+        // Few addresses, since a flood of questions could fill the other end's queue, where any datagram may be lost.
+        (0..600).for_each(|nth| drop(one.send([10, 1, 0, (nth % 6) as u8].into(), 64)));
         one.host.send(b"no IP at all").unwrap();
         one.reaches(other, 64);
         eventually(|| one.interface.counters().dropped >= 600 - 256);

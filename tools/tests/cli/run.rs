@@ -22,8 +22,15 @@ fn with_library(program: &str) -> Command {
     command
 }
 
+/// A script that runs the tests in the background has them ignore SIGINT.
 fn start(lab: &Lab, flags: &str, script: &str) -> Process {
-    lab.spawn(with_library(PROGRAM).arg("run").args(flags.split(' ')).args(["--", "sh", "-c", script]), "")
+    lab.spawn(
+        with_library("env")
+            .args(["--default-signal=INT", PROGRAM, "run"])
+            .args(flags.split(' '))
+            .args(["--", "sh", "-c", script]),
+        "",
+    )
 }
 
 /// Runs a script that must go well, where only loopback can be reached, and gives its output.
@@ -140,8 +147,15 @@ fn a_process_that_never_opens_the_device_has_no_thread_and_no_descriptor_more() 
         Lab::new(),
         "ls /proc/self/fd; ls /proc/self/task | wc -l; ulimit -n; grep -E 'Sig(Blk|Ign)' /proc/self/status",
     );
-    let alone = lab.spawn(Command::new("sh").args(["-c", script]), "").finish().output();
-    assert_eq!(start(&lab, "-d model --wait 0", script).finish().out, alone);
+    let under = |wrapper: &[&str]| {
+        let mut command = with_library("env");
+        lab.spawn(command.arg("--ignore-signal=HUP,QUIT").args(wrapper).args(["sh", "-c", script]), "")
+            .finish()
+            .out
+    };
+    let alone = under(&[]);
+    assert_has(&alone, &["SigIgn"]);
+    assert_eq!(under(&[PROGRAM, "run", "-d", "model", "--wait", "0", "--"]), alone);
 }
 
 /// `both COMMAND...` runs a server and its client.

@@ -110,13 +110,13 @@ fn own(job: &mut Job<'_>, card: &CardArgs, locator: &Locator) -> Result<()> {
     )
 }
 
-/// One that `nohup` has had ignored stays so, for the command to inherit.
+/// One that is ignored, as after `nohup` or in a script's background, stays so for the command to inherit.
 fn catch_signals() -> Result<SignalsInfo<WithRawSiginfo>> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored =
         status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    let hang_up = (ignored.unwrap_or(0) >> (SIGHUP - 1) & 1 == 0).then_some(SIGHUP);
-    Ok(SignalsInfo::new([SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM].into_iter().chain(hang_up))?)
+    let signals = [SIGHUP, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM].into_iter();
+    Ok(SignalsInfo::new(signals.filter(|signal| ignored.unwrap_or(0) >> (signal - 1) & 1 == 0))?)
 }
 
 struct Job<'a> {
