@@ -39,5 +39,7 @@ in_guest() {
 # Linux's and our own commands, as the model saw them, pass again without their memory.
 on_host() {
     mlx4ctl trace check 0.jsonl
-    mlx4ctl trace check 1.jsonl
+    # Two risky probes send to an SRQ that no port may name.
+    mlx4ctl trace check 1.jsonl >checked || true
+    diff <(grep -o 'broken rule [^:]*' checked | sort) <(printf 'broken rule %s\n' xrc-srq-domain xrc-srqn | sort)
 }
