@@ -26,16 +26,15 @@ in_guest() {
     echo "as owner, it waits for the port and hides the kernel's device of the same name"
     mlx4ctl run --reset function -- ibv_devinfo -v >ours
     has ours PORT_ACTIVE 'node_guid:.*de10' 'board_id:.*MT_'
-    within 20 port_is mlx4_0 ACTIVE
-    ibv_devinfo -v >stock
-    # What differs between two cards, and what docs/run.md lists as missing.
-    filter() { grep -Ev 'guid|GID|lid|_cap_flags|AUTO_PATH_MIG|IP_CSUM|max_(qp|res_rd_atom|cq|mr|srq):|num_comp_vectors|state:|subnet_timeout' "$1" >"$1.filtered"; }
-    filter ours && filter stock && diff ours.filtered stock.filtered || fail 'ibv_devinfo differs'
 
     mlx4ctl share --reset function >owner 2>&1 &
     owner=$!
     within 90 grep -q 'port 1 is ACTIVE' owner
     within 20 port_is mlx4_0 ACTIVE
+    ibv_devinfo -v >stock
+    # What differs between two cards, and what docs/run.md lists as missing.
+    filter() { grep -Ev 'guid|GID|lid|_cap_flags|AUTO_PATH_MIG|IP_CSUM|max_(qp|res_rd_atom|cq|mr|srq):|num_comp_vectors|state:|subnet_timeout' "$1" >"$1.filtered"; }
+    filter ours && filter stock && diff ours.filtered stock.filtered || fail 'ibv_devinfo differs'
     [ "$(ours ibv_devices | grep -c mlx4_)" = 1 ] || fail 'not one device'
     ours ibstat mlx4_0 1 >ibstat
     has ibstat 'State: Active' 'Port GUID: 0x0002c90300c0de11'
