@@ -113,12 +113,14 @@ static void regions(void)
 	char *mapped = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
 	struct ibv_mr *read_only = ibv_reg_mr(pd, (void *)constant, 8, 0), *on_stack = ibv_reg_mr(pd, stack, 8, WRITABLE);
 	struct ibv_mr *large = ibv_reg_mr(pd, heap + 4097, LARGE - 4097, WRITABLE), *overlap = ibv_reg_mr(pd, last, 8, 0);
-	struct ibv_mr *of_file = ibv_reg_mr_iova(pd, mapped, 4096, 0, WRITABLE);
+	/* Linux chooses the page size by the real address, so the other must agree with it in the low 31 bits. */
+	uint64_t iova = (uintptr_t)mapped & 0x7fffffff;
+	struct ibv_mr *of_file = ibv_reg_mr_iova(pd, mapped, 4096, iova, WRITABLE);
 
 	CHECK(read_only && on_stack && large && overlap && of_file);
 	CHECK(!copy((uintptr_t)constant, read_only, (uintptr_t)stack, on_stack->rkey));
 	CHECK(!copy((uintptr_t)stack, on_stack, (uintptr_t)last, large->rkey));
-	CHECK(!copy((uintptr_t)last, overlap, 16, of_file->rkey));
+	CHECK(!copy((uintptr_t)last, overlap, iova + 16, of_file->rkey));
 	CHECK(pread(file, stack, 8, 16) == 8 && !strcmp(stack, "rodata") && !strcmp(last, "rodata"));
 	CHECK(copy((uintptr_t)stack, on_stack, (uintptr_t)last, overlap->rkey) == IBV_WC_REM_ACCESS_ERR);
 
