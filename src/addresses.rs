@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
-use crate::error::Error;
+use crate::error::{Error, Result, check_range};
 
 /// A global identifier. It is a port's subnet prefix and GUID, on Ethernet an IP address, or the name of a
 /// multicast group.
@@ -126,5 +126,49 @@ impl RoceAddress {
     setters! {
         /// Sets the VLAN, from 1 to 4094.
         vlan: u16,
+    }
+}
+
+/// What puts a global route header (GRH) in a packet. Multicast needs one, and so does every packet on Ethernet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+#[doc(alias = "ibv_global_route")]
+pub struct GlobalRoute {
+    /// The peer's GID, or a multicast group's.
+    pub gid: Gid,
+    /// The place of our own in the port's table.
+    pub source_index: u8,
+    /// How many routers the packet may pass.
+    pub hop_limit: u8,
+    /// IP's DSCP and ECN bits, or InfiniBand's traffic class.
+    pub traffic_class: u8,
+    /// 20 bits by which routers keep a flow on one way.
+    pub flow_label: u32,
+    /// On Ethernet, the peer's MAC or its router's.
+    pub mac: Option<Mac>,
+}
+
+impl GlobalRoute {
+    /// To `gid` on this subnet, from the port's first GID.
+    pub fn to(gid: Gid) -> Self {
+        Self { gid, source_index: 0, hop_limit: 1, traffic_class: 0, flow_label: 0, mac: None }
+    }
+
+    setters! {
+        /// Sets the place of our own GID in the port's table.
+        source_index: u8,
+        /// Sets how many routers the packet may pass.
+        hop_limit: u8,
+        /// Sets the traffic class.
+        traffic_class: u8,
+        /// Sets the flow label.
+        flow_label: u32,
+        /// Sets the MAC on Ethernet, as for a router. Without it, the port [finds](crate::Port::neighbour) the peer's.
+        mac: Mac,
+    }
+
+    pub(crate) fn checked(self) -> Result<Self> {
+        check_range("a flow label", self.flow_label, 0..=0xf_ffff)?;
+        check_range("a GID index", self.source_index, 0..=127).map(|_| self)
     }
 }

@@ -96,6 +96,7 @@ mod addresses;
 mod ids;
 mod link;
 
+pub mod discovery;
 mod mad;
 
 pub mod platform;
@@ -141,8 +142,8 @@ pub mod raw;
 #[cfg(doctest)]
 mod compile_fail;
 
-pub use addresses::{Gid, Mac, RoceAddress, RoceVersion};
-pub use agent::ManagementClass;
+pub use addresses::{Gid, GlobalRoute, Mac, RoceAddress, RoceVersion};
+pub use agent::{Frames, ManagementClass, ManagementPort};
 pub use cq::{Completion, CompletionQueue, CqConfig, DatagramSource, Notify, Operation};
 pub use device::{CqeSize, Device, Locator, OpenOptions, Reset, Usage};
 pub use error::{BadCompletion, BoundsError, Error, ErrorKind, PostError, Result, Syndrome, WorkError};
@@ -162,9 +163,9 @@ pub use mr::{
 pub use owner::Quotas;
 pub use port::{PhysicalState, Port, PortInfo, PortState};
 pub use qp::{
-    AddressConfig, AddressHandle, DatagramAddress, GlobalRoute, Grh, QpAttributes, QpReceiveBatch, QpState,
-    QpStatus, QueuePair, RcBatch, RcQp, ReceiveQueueConfig, Receives, SendQueueConfig, SendRequest, UcBatch,
-    UcQp, UdBatch, UdQp,
+    AddressConfig, AddressHandle, DatagramAddress, Grh, QpAttributes, QpReceiveBatch, QpState, QpStatus,
+    QueuePair, RcBatch, RcQp, ReceiveQueueConfig, Receives, SendQueueConfig, SendRequest, UcBatch, UcQp,
+    UdBatch, UdQp,
 };
 pub use registrar::Registrar;
 pub use srq::{

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use zerocopy::big_endian::{U16, U32, U64};
 
+use crate::addresses::GlobalRoute;
 use crate::ids::Qpn;
 
 layout! {
@@ -32,6 +33,7 @@ layout! {
 pub(crate) const LID_ROUTED: u8 = 0x01;
 pub(crate) const SUBNET_ADMINISTRATION: u8 = 0x03;
 pub(crate) const PERFORMANCE: u8 = 0x04;
+pub(crate) const CONNECTION_MANAGEMENT: u8 = 0x07;
 pub(crate) const DIRECTED_ROUTE: u8 = 0x81;
 
 // Methods.
@@ -149,7 +151,7 @@ pub struct Mad {
     /// All of it, from the common header on.
     #[serde(with = "serde_big_array::BigArray")]
     pub bytes: [u8; 256],
-    /// The other port's LID.
+    /// The other port's LID. It is 0 on Ethernet.
     pub lid: u16,
     /// The QP there.
     pub qpn: Qpn,
@@ -157,17 +159,35 @@ pub struct Mad {
     pub service_level: u8,
     /// The partition, by its place in this port's P_Key table.
     pub pkey_index: u8,
+    /// The low bits of this port's LID.
+    pub path_bits: u8,
+    /// The way to the other port, if the datagram has a GRH. On Ethernet it must.
+    pub global_route: Option<GlobalRoute>,
 }
 
 impl Mad {
     /// For `lid`'s QP0 or QP1, whichever serves the class in `bytes`.
     pub fn to(lid: u16, bytes: [u8; 256]) -> Self {
-        let mad = Self { bytes, lid, qpn: Qpn::MULTICAST, service_level: 0, pkey_index: 0 };
+        let mad = Self {
+            bytes,
+            lid,
+            qpn: Qpn::MULTICAST,
+            service_level: 0,
+            pkey_index: 0,
+            path_bits: 0,
+            global_route: None,
+        };
         Self { qpn: Qpn::from_word(Special::of_class(mad.class()) as u32), ..mad }
     }
 
     pub(crate) fn class(&self) -> u8 {
         MadHeader::of(&self.bytes).class
+    }
+
+    /// Whether the two have the same port at their other end.
+    pub fn has_peer_of(&self, other: &Self) -> bool {
+        let gid = |mad: &Self| mad.global_route.map(|route| route.gid);
+        self.lid == other.lid && (self.lid != 0 || gid(self) == gid(other))
     }
 
     /// Back the way that this one came.
@@ -181,5 +201,9 @@ impl Mad {
         service_level: u8,
         /// Sets the partition. The default is 0.
         pkey_index: u8,
+        /// Sets the low bits of this port's LID. The default is 0.
+        path_bits: u8,
+        /// Sets the route that the datagram carries in a GRH. The default is none.
+        global_route: impl Into<Option<GlobalRoute>>,
     }
 }

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use crate::addresses::GlobalRoute;
 use crate::cq::{CompletionQueue, CqConfig};
 use crate::error::{Error, Result, Syndrome, WorkError};
 use crate::link::LinkLayer;
 use crate::mr::{FastRegion, Piece, ProtectionDomain, RemoteAddress};
 use crate::port::{Port, UNICAST_LIDS};
-use crate::qp::{GlobalRoute, QpAttributes, QueuePair, RcQp, Receives, SendQueueConfig};
+use crate::qp::{QpAttributes, QueuePair, RcQp, Receives, SendQueueConfig};
 use crate::sync::lock;
 
 const DEPTH: u32 = 126;

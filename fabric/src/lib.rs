@@ -6,9 +6,10 @@
 //! | [`cm::ConnectionManager`] | RC and XRC connections, with no TCP exchange |
 //! | [`ipoib::Interface`] | An IP interface for the host |
 //! | [`rdma_cm::Server`] | All three, for programs that use librdmacm |
+//! | [`umad::Server`] | Management datagrams, for programs that use libibumad |
 //!
-//! The first three each run one thread until they are dropped. All need a subnet manager to reach another host, and a device
-//! that was opened with [`management`](mlx4_vfio::OpenOptions::management).
+//! All but rdma_cm run one thread until they are dropped. Each needs a subnet manager to reach another host on InfiniBand,
+//! and a device that was opened with [`management`](mlx4_vfio::OpenOptions::management).
 //!
 //! ```
 //! use std::time::Duration;
@@ -25,7 +26,6 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-#![forbid(unsafe_code)]
 #![warn(
     missing_debug_implementations,
     unnameable_types,
@@ -34,10 +34,14 @@
 )]
 
 // Each module imports only from those above it.
+mod channel;
 mod error;
 mod wire;
 
 mod service;
+mod tun;
+
+mod ethernet;
 
 pub mod sa;
 
@@ -46,6 +50,7 @@ pub mod cm;
 pub mod ipoib;
 
 pub mod rdma_cm;
+pub mod umad;
 
 pub use error::{Error, Result};
 

@@ -51,6 +51,10 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    pub(crate) fn new() -> Self {
+        Self { now: Instant::now(), outbox: VecDeque::new() }
+    }
+
     pub(crate) fn send(&mut self, mad: Mad) {
         if self.outbox.len() < OUTBOX {
             self.outbox.push_back(mad);
@@ -58,9 +62,9 @@ impl Context {
     }
 
     /// Sends as much as the QP has room for.
-    pub(crate) fn flush(&mut self, class: &ManagementClass) {
+    pub(crate) fn flush(&mut self, send: impl Fn(&Mad) -> mlx4_vfio::Result<()>) {
         while let Some(mad) = self.outbox.front() {
-            match class.send(mad) {
+            match send(mad) {
                 Err(mlx4_vfio::Error::Post(PostError::QueueFull)) => break,
                 Err(error) => log::warn!("a management datagram was not sent: {error}"),
                 Ok(()) => {}
@@ -90,7 +94,7 @@ impl<P: Protocol> Shared<P> {
         context.now = Instant::now();
         let value = action(protocol, context);
         protocol.tick(context);
-        context.flush(&self.class);
+        context.flush(|mad| self.class.send(mad));
         self.changed.notify_all();
         value
     }
@@ -103,7 +107,7 @@ pub(crate) struct Service<P> {
 
 impl<P: Protocol> Service<P> {
     pub(crate) fn start(name: &str, class: ManagementClass, protocol: P) -> Result<Arc<Self>> {
-        let state = Mutex::new((protocol, Context { now: Instant::now(), outbox: VecDeque::new() }));
+        let state = Mutex::new((protocol, Context::new()));
         let shared = Arc::new(Shared { state, changed: Condvar::new(), class, has_failed: false.into() });
         let own = shared.clone();
         let worker = Worker::start(name, move || {
@@ -118,6 +122,10 @@ impl<P: Protocol> Service<P> {
             true
         })?;
         Ok(Arc::new(Self { shared, _worker: worker }))
+    }
+
+    pub(crate) fn class(&self) -> &ManagementClass {
+        &self.shared.class
     }
 
     /// Acts, and sends what comes of it.

@@ -209,6 +209,81 @@ fn xrc_connects_an_initiator_to_a_target() {
 }
 
 #[test]
+fn a_paths_rate_and_grh_reach_both_qps() {
+    on("", |fabric| {
+        /// 2.5 Gb/s, which every card can keep to.
+        const SDR: u8 = 2;
+        let (listener, [mut near, mut far], mut path) =
+            (fabric.server.listen(SERVICE).unwrap(), [fabric.rc(), fabric.rc()], fabric.path);
+        (path.rate, path.hop_limit) = (SDR, 1);
+        let mut attempt = fabric.client.start(&near, Call::new(path, SERVICE)).unwrap();
+        let _accepted = listener
+            .next_request(TIMEOUT)
+            .unwrap()
+            .unwrap()
+            .accept(&mut far, &QpAttributes::default(), &[])
+            .unwrap();
+        let _connected = attempt.finish(&mut near, TIMEOUT).unwrap().unwrap();
+        for (qp, peer) in [(&mut near, path.destination), (&mut far, path.source)] {
+            let QpAttributes { static_rate, global_route, .. } = qp.query().unwrap().attributes;
+            assert_eq!((static_rate, global_route.map(|route| route.gid)), (SDR, Some(peer)));
+        }
+    });
+}
+
+#[test]
+fn a_datagram_service_is_looked_up_while_it_has_a_listener() {
+    on("", |fabric| {
+        let (listener, qpn) = (fabric.server.listen(SERVICE).unwrap(), Qpn::new(0x123).unwrap());
+        let look_up = || fabric.client.look_up(Call::new(fabric.path, SERVICE), TIMEOUT);
+        std::thread::scope(|scope| {
+            let answer = scope.spawn(|| listener.answer_lookup(qpn, 7, TIMEOUT).unwrap().unwrap());
+            assert_eq!(look_up().unwrap(), (qpn, 7));
+            assert_eq!(answer.join().unwrap().destination_lid, fabric.path.source_lid);
+        });
+        drop(listener);
+        assert_fails(look_up(), "nothing listens for that service");
+    });
+}
+
+#[test]
+fn ethernet_connects_by_each_kind_of_gid_with_no_mac_given() {
+    use RoceVersion::{V1, V2};
+    let locator: Locator = "model:link=eth".parse().unwrap();
+    let device = OpenOptions::new().management(true).open(&locator).unwrap();
+    let (pd, mut cq) = (device.protection_domain().unwrap(), device.completion_queue(16).unwrap());
+    let [client, server] = [1, 2].map(|port| ConnectionManager::new(&device, port).unwrap());
+    let listener = server.listen(SERVICE).unwrap();
+    for (subnet, version, vlan) in [("10.0.0.", V1, None), ("10.0.0.", V2, None), ("fd00::", V2, Some(7))] {
+        let [(index, _), (_, gid)] = [client.port(), server.port()].map(|port| {
+            port.wait_for(PortState::Active, TIMEOUT).unwrap();
+            let mut address = RoceAddress::new(
+                format!("{subnet}{}", port.number()).parse::<std::net::IpAddr>().unwrap().into(),
+                version,
+            );
+            address.vlan = vlan;
+            (port.add_gid(address).unwrap(), address.gid)
+        });
+        let [mut near, mut far] =
+            [0, 1].map(|_| RcQp::new(&pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(1)).unwrap());
+        let mut attempt = client
+            .start(&near, Call::new(PathRecord::direct(client.port(), index, gid).unwrap(), SERVICE))
+            .unwrap();
+        let _accepted = listener
+            .next_request(TIMEOUT)
+            .unwrap()
+            .unwrap()
+            .accept(&mut far, &QpAttributes::default(), &[])
+            .unwrap();
+        let _connected = attempt.finish(&mut near, TIMEOUT).unwrap().unwrap();
+        far.post_receive(0, &[]).unwrap();
+        near.post(SendRequest::inline(0, &[])).unwrap();
+        (0..2).for_each(|_| cq.wait(TIMEOUT).unwrap().unwrap().status().unwrap());
+    }
+    assert_eq!(locator.model().unwrap().violations(), []);
+}
+
+#[test]
 fn a_rejection_carries_its_reason_and_its_data() {
     on("", |fabric| {
         let (mut qp, call) = (fabric.rc(), Call::new(fabric.path, SERVICE));

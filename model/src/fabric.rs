@@ -100,7 +100,7 @@ impl Fabric {
             port.sent.count(&packet);
             device.link_bytes += packet.wire_bytes();
         }
-        if device.loss > 0 && !route.management && device.hca.rng.u8(..100) < device.loss {
+        if device.loss > 0 && !route.is_management() && device.hca.rng.u8(..100) < device.loss {
             return;
         }
         if stays || route.is_multicast() && !is_raw {

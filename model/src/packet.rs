@@ -82,8 +82,8 @@ pub(crate) struct Route {
     /// The index of the port that it leaves by, and then of the one that it arrives at.
     pub port: usize,
     pub force_loopback: bool,
-    /// It travels on VL 15, which needs a link but no active port.
-    pub management: bool,
+    /// Its VL. That of any packet but a prebuilt one is taken as 0.
+    pub lane: u8,
     pub sl: u8,
     pub source_lid: u16,
     pub destination_lid: u16,
@@ -91,6 +91,13 @@ pub(crate) struct Route {
     pub grh: Option<Box<[u8; grh::SIZE]>>,
     /// On Ethernet, in place of the LIDs.
     pub frame: Option<Frame>,
+}
+
+impl Route {
+    /// It travels on VL 15, which needs a link but no active port.
+    pub fn is_management(&self) -> bool {
+        self.lane == 15
+    }
 }
 
 impl Route {

@@ -219,7 +219,7 @@ pub(crate) fn encode(packet: &Packet) -> Vec<u8> {
     let mut local = [0; lrh::SIZE];
     let length = lrh::SIZE + global.map_or(0, |header| header.len()) + transport.len() + ICRC_BYTES;
     for (field, value) in [
-        (lrh::VL, if route.management { 15 } else { 0 }),
+        (lrh::VL, route.lane.into()),
         (lrh::SL, route.sl.into()),
         (lrh::NEXT_HEADER, 2 + u16::from(global.is_some())),
         (lrh::DESTINATION_LID, route.destination_lid),

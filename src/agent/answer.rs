@@ -3,20 +3,12 @@
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32};
 
+use super::directed::{Packet, RETURNING};
 use crate::bits::{Bits, bits};
 use crate::cmd::opcode::MAD_IFC;
 use crate::cmd::{Command, Commands};
 use crate::error::Result;
-use crate::mad::{CommonHeader, DIRECTED_ROUTE, GET, Mad, PERFORMANCE, SET, Special};
-
-layout! {
-    /// The fields after the header are those of a directed route.
-    pub(super) struct Packet[256] {
-        0x00 => header: CommonHeader,
-        0x22 => directed_destination: U16,
-        0xc0 => return_path: [u8; 64],
-    }
-}
+use crate::mad::{CommonHeader, GET, Mad, PERFORMANCE, SET, Special};
 
 layout! {
     /// MAD_IFC's mailbox for a packet from the wire. The firmware needs the sender, to report a wrong key.
@@ -25,6 +17,7 @@ layout! {
         0x100 => local_qpn: U32,
         0x108 => remote_qpn: U32,
         0x10c => u8 { service_level[7:4] },
+        0x10d => u8 { path_bits[6:0] },
         0x112 => pkey_index: U16,
     }
 }
@@ -38,9 +31,6 @@ const GET_RESPONSE: u8 = 0x81;
 const SM_INFO: u16 = 0x0020;
 
 const UNSUPPORTED: u16 = 0x000c;
-/// In a directed route's status.
-const RETURNING: u16 = 1 << 15;
-pub(super) const PERMISSIVE_LID: u16 = 0xffff;
 /// In the input modifier of MAD_IFC, above the port.
 const SENDERS_LID: Bits = bits(31, 16);
 /// The op modifier of MAD_IFC that checks keys and takes a [`WirePacket`].
@@ -51,6 +41,10 @@ fn is_subnet_class(class: u8) -> bool {
 }
 
 impl Packet {
+    pub(super) fn of(mad: &Mad) -> Self {
+        zerocopy::transmute!(mad.bytes)
+    }
+
     /// The firmware sends its traps to us, from LID 0, for us to pass on to the manager.
     pub(super) fn is_own_trap(&self, source: &Mad) -> bool {
         self.header.method == TRAP && source.lid == 0
@@ -84,38 +78,36 @@ impl Packet {
         let is_ours = self.header.base_version == 1
             && for_subnet == (qp == 0)
             && (wants_reply || for_subnet && self.header.method == TRAP_REPRESS);
-        if !is_ours || self.header.class == DIRECTED_ROUTE && !self.end_directed_route(port) {
+        if !is_ours || self.is_directed() && !self.ends_here(port) {
             return Ok(None);
         }
 
-        let mut reply = Self {
-            header: CommonHeader { method: GET_RESPONSE, status: UNSUPPORTED.into(), ..self.header },
-            ..self
+        if !self.is_for_firmware() {
+            return Ok(self.refusal());
+        }
+        let packet = WirePacket {
+            mad: self,
+            local_qpn: qp.into(),
+            remote_qpn: source.qpn.get().into(),
+            pkey_index: u16::from(source.pkey_index).into(),
+            ..WirePacket::new_zeroed()
+                .with_service_level(source.service_level)
+                .with_path_bits(source.path_bits)
         };
-        if self.is_for_firmware() {
-            let packet = WirePacket {
-                mad: self,
-                local_qpn: qp.into(),
-                remote_qpn: source.qpn.get().into(),
-                pkey_index: u16::from(source.pkey_index).into(),
-                ..WirePacket::new_zeroed().with_service_level(source.service_level)
-            };
-            let command = Command::new(MAD_IFC, SENDERS_LID.place(source.lid) | u32::from(port))
-                .op_modifier(FROM_THE_WIRE);
-            reply = commands.exchange(command, &packet)?;
-        }
-        if self.header.class == DIRECTED_ROUTE {
-            reply.header.status |= U16::new(RETURNING);
-        }
-        Ok(wants_reply.then_some(reply))
+        let command =
+            Command::new(MAD_IFC, SENDERS_LID.place(source.lid) | u32::from(port)).op_modifier(FROM_THE_WIRE);
+        let reply: Self = commands.exchange(command, &packet)?;
+        Ok(wants_reply.then(|| reply.turned_round()))
     }
 
-    /// Says whether the route ends here, and if so notes the way back. The reply starts from the same hop.
-    fn end_directed_route(&mut self, port: u8) -> bool {
-        let ends_here = self.header.status.get() & RETURNING == 0
-            && self.header.hop_pointer == self.header.hop_count
-            && self.directed_destination == PERMISSIVE_LID;
-        let hop = self.return_path.get_mut(usize::from(self.header.hop_pointer)).filter(|_| ends_here);
-        hop.map(|hop| *hop = port).is_some()
+    /// The reply that a request gets if nobody supports it.
+    pub(super) fn refusal(self) -> Option<Self> {
+        let header = CommonHeader { method: GET_RESPONSE, status: UNSUPPORTED.into(), ..self.header };
+        matches!(self.header.method, GET | SET).then_some(Self { header, ..self }.turned_round())
+    }
+
+    fn turned_round(mut self) -> Self {
+        self.header.status |= U16::new(if self.is_directed() { RETURNING } else { 0 });
+        self
     }
 }

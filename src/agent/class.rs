@@ -4,23 +4,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::service::Management;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::event::Subscription;
-use crate::mad::Mad;
-use crate::platform::EventCounter;
-
-/// The way to QP0 and QP1: the agent, in this process or in the card's owner.
-pub(crate) trait Management: Send + Sync {
-    /// Gives a counter that is not zero while a datagram waits.
-    fn open(&self, port: u8, class: u8) -> Result<Arc<dyn EventCounter>>;
-
-    fn send(&self, port: u8, mad: &Mad) -> Result<()>;
-
-    fn take(&self, port: u8, class: u8) -> Result<Option<Mad>>;
-
-    fn close(&self, port: u8, class: u8);
-}
+use crate::mad::{CONNECTION_MANAGEMENT, Mad};
 
 /// Sends and receives one class of MADs on one port: through QP0 for subnet management, and otherwise through QP1.
 /// [`Device::management_class`](crate::Device::management_class) gives it.
@@ -52,7 +40,7 @@ impl ManagementClass {
         self.class
     }
 
-    /// Sends one datagram. Nothing tells whether it arrives.
+    /// Sends one datagram. Nothing tells whether it arrives. On Ethernet it waits in the driver until its MAC is known.
     ///
     /// # Errors
     /// [`Invalid`](Error::Invalid) if it is of another class, [`OutOfRange`](Error::OutOfRange) for a bad
@@ -68,14 +56,24 @@ impl ManagementClass {
         self.agent.send(self.port, mad)
     }
 
+    /// For the connection manager's class, which each process of a shared card can have: says whether requests for
+    /// `service` are to come here. Those that nobody claims go to the first process that has the class, and all get the rest.
+    ///
+    /// # Errors
+    /// [`Port`](Error::Port) if another process has the service, and [`Invalid`](Error::Invalid) for another class.
+    pub fn claim_service(&self, service: u64, is_wanted: bool) -> Result<()> {
+        if self.class != CONNECTION_MANAGEMENT {
+            return Err(Error::Invalid(format!("class {:#04x} has no services", self.class)));
+        }
+        self.agent.claim(self.port, service, is_wanted)
+    }
+
     /// Takes the oldest datagram, and sleeps for up to `timeout` if there is none yet.
     ///
     /// # Errors
     /// [`Fatal`](Error::Fatal) or [`NotResponding`](Error::NotResponding) if the card has failed.
     pub fn receive(&self, timeout: Duration) -> Result<Option<Mad>> {
-        self.context.failure.check()?;
-        self.context.platform.wait_readable(self.as_fd(), timeout);
-        self.context.failure.check()?;
+        self.context.wait_readable(self.as_fd(), timeout)?;
         self.agent.take(self.port, self.class)
     }
 }

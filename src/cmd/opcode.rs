@@ -58,6 +58,8 @@ opcodes! {
     0x04d SENSE_PORT,
     0x03a CONFIG_DEV,
     0x00c SET_PORT,
+    0x047 SET_VLAN_FLTR,
+    0x048 SET_MCAST_FLTR,
     0x009 INIT_PORT,
     0x00a CLOSE_PORT,
     0x024 MAD_IFC,

@@ -7,7 +7,9 @@ mod blueflame;
 mod object;
 mod uar;
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub(crate) use blueflame::BlueFlame;
 pub(crate) use object::{HeldNumber, Object, Parent, pages_of};
@@ -42,6 +44,13 @@ impl Context {
     /// `None` unless the port runs RoCE. Its number must have been checked.
     pub(crate) fn ethernet(&self, port: u8) -> Option<EthernetPort> {
         self.card.ethernet[usize::from(port - 1)]
+    }
+
+    /// Sleeps on a descriptor that the card's failure wakes too, and gives that failure.
+    pub(crate) fn wait_readable(&self, descriptor: BorrowedFd<'_>, timeout: Duration) -> Result<()> {
+        self.failure.check()?;
+        self.platform.wait_readable(descriptor, timeout);
+        self.failure.check()
     }
 
     /// For a wait that is about to sleep. A client saves the round trip: its owner watches the card, and tells it.

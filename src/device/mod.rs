@@ -19,7 +19,7 @@ pub use locator::Locator;
 pub use options::{CqeSize, OpenOptions};
 pub use reset::Reset;
 
-use crate::agent::{Agent, Management, ManagementClass, unmanaged};
+use crate::agent::{Agent, Frames, Management, ManagementClass, ManagementPort, unmanaged};
 use crate::context::Context;
 use crate::cq::{CompletionQueue, CqConfig, create_idle};
 use crate::error::{Error, Result};
@@ -221,17 +221,42 @@ impl Device {
         Ok(self.context.listeners.stream(self.context.platform.event_counter()?))
     }
 
-    /// Takes one class of management datagrams on an InfiniBand port.
+    /// Takes one class of management datagrams on a port. Ethernet has only the connection manager's.
     ///
     /// # Errors
     /// [`Error::Invalid`] unless the device was opened with [`OpenOptions::management`], and [`Error::Port`] if the
-    /// port is not InfiniBand or the class has an owner.
+    /// port lacks the class or the class has an owner.
     pub fn management_class(&self, port: u8, class: u8) -> Result<ManagementClass> {
         let agent: Arc<dyn Management> = match &self.side {
             Side::Owner { agent, .. } => agent.clone().ok_or_else(unmanaged)?,
             Side::Client(connection) => connection.clone(),
         };
         ManagementClass::new(agent, &self.context, self.port(port)?.number(), class)
+    }
+
+    /// Takes part in all classes of an InfiniBand port, beside their owners.
+    ///
+    /// # Errors
+    /// As for [`Device::management_class`], and [`Error::Invalid`] in a client.
+    pub fn management_port(&self, port: u8) -> Result<ManagementPort> {
+        ManagementPort::new(self.agent()?.ok_or_else(unmanaged)?, &self.context, self.port(port)?.number())
+    }
+
+    /// Takes the frames of an Ethernet port that are not RoCE.
+    ///
+    /// # Errors
+    /// [`Error::Port`] if the port is not Ethernet or they are taken, and [`Error::Invalid`] in a client.
+    pub fn frames(&self, port: u8) -> Result<Frames> {
+        Frames::new(self.agent()?, &self.context, self.port(port)?.number())
+    }
+
+    fn agent(&self) -> Result<Option<Arc<Agent>>> {
+        match &self.side {
+            Side::Owner { agent, .. } => Ok(agent.clone()),
+            Side::Client(_) => {
+                Err(Error::Invalid("only the card's owner can do that, and this process is a client".into()))
+            }
+        }
     }
 
     /// How many MSI-X vectors its CQs are spread over.

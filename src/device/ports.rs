@@ -1,4 +1,4 @@
-//! The last stage of bring-up: the ports, and who answers their management packets.
+//! The last stage of bring-up: the ports, and who answers for them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -52,8 +52,10 @@ pub(super) fn start(
         failure: firmware.catas.failure.clone(),
         platform: firmware.platform.clone(),
     });
-    let agent =
-        options.management.then(|| Agent::start(hca, &context, &infiniband).map(Arc::new)).transpose()?;
+    let needs_agent = options.management || usable.len() > infiniband.len();
+    let agent = needs_agent
+        .then(|| Agent::start(hca, &context, &usable, options.management).map(Arc::new))
+        .transpose()?;
     usable.into_iter().try_for_each(|port| hca.start_port(port))?;
 
     let mut subjects = vec![(Subject::TransportCounters, 0)];

@@ -104,6 +104,9 @@ layout! {
     }
 }
 
+/// Among a port's capabilities.
+pub(crate) const IS_SM: u32 = 1 << 1;
+
 impl Attribute for PortAttribute {
     const ID: u16 = 0x0015;
 }
@@ -137,4 +140,21 @@ layout! {
 
 impl Attribute for Guids {
     const ID: u16 = 0x0014;
+}
+
+layout! {
+    pub(crate) struct SlToVl[64] {
+        0x00 => lanes: U64,
+    }
+}
+
+impl Attribute for SlToVl {
+    const ID: u16 = 0x0017;
+}
+
+impl SlToVl {
+    /// The virtual lane for a service level, from 0 to 15.
+    pub(crate) fn lane(&self, service_level: u8) -> u8 {
+        (self.lanes.get() >> (4 * (15 - service_level)) & 0xf) as u8
+    }
 }

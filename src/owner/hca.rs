@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::multicast::{MEMBERS, Multicast};
 use super::resource::{Name, Resource};
-use super::roce::Roce;
+use super::roce::{Resolver, Roce};
 use super::{CardInfo, Counts, Kind, Quotas, UarAllocator};
 use crate::eq::Events;
 use crate::error::Result;
@@ -53,6 +53,7 @@ pub(crate) struct Hca {
     pub(super) clock: Clock,
     pub(super) multicast: Multicast,
     pub(super) roce: [OnceLock<Roce>; 2],
+    pub(crate) resolver: OnceLock<Arc<dyn Resolver>>,
     /// The objects that any process can open.
     pub(super) shared: Mutex<BTreeMap<Name, Weak<Resource>>>,
     /// How many objects that clients made have not been destroyed.
@@ -74,7 +75,7 @@ impl Hca {
         cqe_bytes: usize,
     ) -> Self {
         let (pools, multicast) = (Pools::new(&icm, &caps), Multicast::new(icm.layout.multicast));
-        let (roce, shared, objects_of_clients, bytes_of_clients, last_id) = Default::default();
+        let (roce, resolver, shared, objects_of_clients, bytes_of_clients, last_id) = Default::default();
         Self {
             events,
             firmware,
@@ -85,6 +86,7 @@ impl Hca {
             clock,
             multicast,
             roce,
+            resolver,
             shared,
             objects_of_clients,
             bytes_of_clients,

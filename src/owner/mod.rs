@@ -20,7 +20,8 @@ mod session;
 mod uar;
 
 pub(crate) use hca::Hca;
-pub(crate) use roce::{EthernetPort, RoceTables};
+pub(crate) use multicast::{check_group, steering_group};
+pub(crate) use roce::{EthernetPort, ROCE_UDP_PORT, Resolver, RoceTables};
 pub(crate) use seam::{CardInfo, Counts, Grant, Handle, Kind, Memory, Owner, Spec};
 pub use seam::{Membership, Quotas};
 pub(crate) use session::Session;

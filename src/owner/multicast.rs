@@ -38,6 +38,21 @@ pub(super) const ETHERNET: u8 = 1;
 /// A group's GID and protocol.
 type Name = (Gid, u8);
 
+fn name_of(gid: Gid) -> Name {
+    (gid, if gid.is_multicast() { INFINIBAND } else { ETHERNET })
+}
+
+/// The group whose members get a port's frames for a MAC. RoCE packets are not concerned.
+pub(crate) fn steering_group(port: u8, Mac([a, b, c, d, e, f]): Mac) -> Gid {
+    const UNICAST: u8 = 1 << 1;
+    Gid([0, 0, 0, 0, 0, port, 0, if a & 1 == 0 { UNICAST } else { 0 }, 0, 0, a, b, c, d, e, f])
+}
+
+/// Only the driver's own QP may be in a steering group.
+pub(crate) fn check_group(gid: Gid) -> Result<()> {
+    gid.is_multicast().then_some(()).ok_or_else(|| Error::Invalid(format!("{gid} is not a multicast GID")))
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Member {
     pub(super) qpn: Qpn,
@@ -86,19 +101,11 @@ impl Multicast {
     }
 
     pub(super) fn attach(&self, hcr: &impl Commands, gid: Gid, member: Member) -> Result<()> {
-        self.add(hcr, (gid, INFINIBAND), member)
+        self.add(hcr, name_of(gid), member)
     }
 
     pub(crate) fn detach(&self, hcr: &impl Commands, gid: Gid, qpn: Qpn) -> Result<()> {
-        self.remove(hcr, (gid, INFINIBAND), qpn)
-    }
-
-    /// Sends a port's frames for `mac`, and its broadcasts, to `qpn`. RoCE packets are not concerned.
-    pub(crate) fn steer(&self, hcr: &impl Commands, port: u8, mac: Mac, qpn: Qpn) -> Result<()> {
-        const UNICAST: u8 = 1 << 1;
-        [(UNICAST, mac.0), (0, [0xff; 6])].into_iter().try_for_each(|(kind, [a, b, c, d, e, f])| {
-            self.add(hcr, (Gid([0, 0, 0, 0, 0, port, 0, kind, 0, 0, a, b, c, d, e, f]), ETHERNET), qpn.into())
-        })
+        self.remove(hcr, name_of(gid), qpn)
     }
 
     pub(super) fn add(&self, hcr: &impl Commands, name: Name, member: Member) -> Result<()> {

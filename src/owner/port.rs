@@ -11,7 +11,7 @@ use crate::cmd::opcode::{CLOSE_PORT, INIT_PORT, SENSE_PORT, SET_PORT};
 use crate::cmd::status::{BAD_SIZE, OVER_LIMIT};
 use crate::cmd::{Command, Commands};
 use crate::error::{Error, Result};
-use crate::fw::smp::{Attribute, PortAttribute};
+use crate::fw::smp::{Attribute, IS_SM, PortAttribute};
 use crate::fw::{Features, QueryPort, wrong_link_layer};
 use crate::link::{LinkLayer, Mtu};
 use crate::stage::Stage;
@@ -105,6 +105,14 @@ impl Hca {
             matches!(outcome, Err(Error::Command { status: BAD_SIZE | OVER_LIMIT, .. }))
         };
         [8, 4, 2].into_iter().map(set).find(|outcome| !is_too_many(outcome)).unwrap_or_else(|| set(1))
+    }
+
+    /// Says in the port's capabilities whether a subnet manager runs on it, by which managers find each other.
+    pub(crate) fn set_is_manager(&self, port: u8, is_manager: bool) -> Result<()> {
+        let others = PortAttribute::get(&self.firmware, port, port)?.capabilities.get() & !IS_SM;
+        let capabilities = (others | if is_manager { IS_SM } else { 0 }).into();
+        self.firmware
+            .send(Command::new(SET_PORT, port.into()), &SetPort { capabilities, ..SetPort::new_zeroed() })
     }
 
     /// Lets the link train. On InfiniBand, something must be ready to answer a subnet manager.

@@ -231,9 +231,6 @@ impl Resource {
     pub(super) fn set_membership(&self, group: Gid, membership: Membership) -> Result<()> {
         let (hca, qpn, mut state) = (&self.hca, self.qpn(), lock(&self.state));
         match (membership != Membership::Detached, state.groups.contains(&group)) {
-            (true, _) if !group.is_multicast() => {
-                Err(Error::Invalid(format!("{group} is not a multicast GID")))
-            }
             (true, _) if !state.is_handed_over => {
                 Err(Error::Invalid(format!("QP {qpn} must leave the reset state to join a group")))
             }

@@ -1,7 +1,7 @@
 //! RDMA over Converged Ethernet (RoCE): a port's settings, and its MAC, VLAN and GID tables.
 //!
 //! Linux splits this between `mlx4_en` and `mlx4_ib`. Nothing shows that a card runs with less, so this does all
-//! that the two do, apart from creating queues for ordinary frames.
+//! that the two do. The queues for ordinary frames are the agent's.
 
 use std::net::IpAddr;
 use std::sync::{Mutex, MutexGuard, OnceLock};
@@ -11,14 +11,12 @@ use serde_big_array::BigArray;
 use zerocopy::FromZeros;
 use zerocopy::big_endian::{U16, U32};
 
-use super::{Hca, Kind};
-use crate::addresses::{Mac, RoceAddress, RoceVersion};
+use super::Hca;
+use crate::addresses::{Gid, Mac, RoceAddress, RoceVersion};
 use crate::bits::{Bits, bits};
-use crate::cmd::opcode::{CONFIG_DEV, SET_PORT};
+use crate::cmd::opcode::{CONFIG_DEV, SET_MCAST_FLTR, SET_PORT, SET_VLAN_FLTR};
 use crate::cmd::{Command, Commands};
 use crate::error::{Error, Result, check_range};
-use crate::icm::Number;
-use crate::ids::Qpn;
 use crate::link::Mtu;
 use crate::sync::lock;
 
@@ -83,7 +81,7 @@ enum Part {
 /// In its input modifier, above the port.
 const PART: Bits = bits(15, 8);
 const BOTH_VERSIONS: u8 = 2;
-const ROCE_UDP_PORT: u16 = 4791;
+pub(crate) const ROCE_UDP_PORT: u16 = 4791;
 /// The header, two tags and the checksum.
 const FRAME_OVERHEAD: u16 = 14 + 2 * 4 + 4;
 /// The most that precedes and follows a payload in an IP packet: an XRC atomic's headers, over IPv6.
@@ -107,6 +105,14 @@ pub(crate) struct EthernetPort {
 }
 
 impl EthernetPort {
+    pub(crate) fn mtu(self) -> u16 {
+        self.mtu
+    }
+
+    pub(crate) fn longest_frame(self) -> usize {
+        usize::from(self.mtu + FRAME_OVERHEAD)
+    }
+
     /// The largest that fits in a frame.
     pub(crate) fn active_mtu(self) -> Mtu {
         Mtu::from_code((self.mtu.saturating_sub(ROCE_OVERHEAD) / 128).max(1).ilog2() as u8)
@@ -142,8 +148,14 @@ impl RoceTables {
 pub(super) struct Roce {
     pub(super) port: EthernetPort,
     tables: Mutex<RoceTables>,
-    /// The QP that all other frames are steered to. It stays in the reset state, which drops them.
-    _sink: Number,
+}
+
+/// Whoever speaks ARP and neighbour discovery for the ports.
+pub(crate) trait Resolver: Send + Sync {
+    fn neighbour(&self, port: u8, source_index: u8, gid: Gid) -> Result<Option<Mac>>;
+
+    /// The port's GID table has changed.
+    fn follow_addresses(&self, port: u8) -> Result<()>;
 }
 
 impl Hca {
@@ -160,7 +172,7 @@ impl Hca {
 
     /// Makes the port Ethernet, with its link-local GID at index 0 for version 1, and at index 1 for version 2.
     pub(super) fn configure_ethernet(&self, port: u8, mac: Mac, mtu: u16, max_mtu: u16) -> Result<()> {
-        let Self { firmware, caps, multicast, .. } = self;
+        let Self { firmware, caps, .. } = self;
         let mtu = check_range(
             "an Ethernet MTU",
             mtu,
@@ -187,14 +199,12 @@ impl Hca {
         // A table is always written whole. The rest of a mailbox is zero.
         self.set(port, Part::Macs, &MacEntry { mac: mac.0, ..MacEntry::new_zeroed().with_is_valid(true) })?;
 
-        let sink = self.allocate(Kind::Qp, None)?;
-        multicast.steer(firmware, port, mac, Qpn::from_word(sink.get()))?;
+        // Steering alone then decides which groups' frames arrive.
+        const DISABLE: u8 = 1;
+        firmware.run(Command::new(SET_MCAST_FLTR, port.into()).op_modifier(DISABLE))?;
+
         let tables = Mutex::new(RoceTables { gids: [None; _], vlans: [None; _] });
-        self.roce[usize::from(port - 1)].get_or_init(|| Roce {
-            port: EthernetPort { mac, mtu },
-            tables,
-            _sink: sink,
-        });
+        self.roce[usize::from(port - 1)].get_or_init(|| Roce { port: EthernetPort { mac, mtu }, tables });
         let versions = [RoceVersion::V1, RoceVersion::V2].into_iter().take(1 + usize::from(caps.roce_v2));
         versions
             .map(|version| RoceAddress::new(mac.link_local(), version))
@@ -205,6 +215,14 @@ impl Hca {
         let roce = self.roce.get(usize::from(port).wrapping_sub(1)).and_then(OnceLock::get);
         roce.map(|roce| lock(&roce.tables))
             .ok_or_else(|| Error::Port { port, problem: "does not run RoCE".into() })
+    }
+
+    pub(crate) fn resolver(&self, port: u8) -> Result<&dyn Resolver> {
+        drop(self.tables(port)?);
+        self.resolver
+            .get()
+            .map(|resolver| &**resolver)
+            .ok_or_else(|| Error::Invalid("the ports have not started".into()))
     }
 
     pub(super) fn roce_tables(&self, port: u8) -> Result<RoceTables> {
@@ -252,6 +270,14 @@ impl Hca {
                     .map(|id| VlanEntry::new_zeroed().with_is_valid(id.is_some()).with_id(id.unwrap_or(0))),
             )?;
             tables.vlans = new.vlans;
+            // This is for frames that are not RoCE. It has a bit for each VLAN, and starts with the highest.
+            let mut filter = [0_u8; 512];
+            new.vlans
+                .into_iter()
+                .flatten()
+                .chain([0])
+                .for_each(|id| filter[511 - usize::from(id / 8)] |= 1 << (id % 8));
+            self.firmware.send(Command::new(SET_VLAN_FLTR, port.into()), &filter)?;
         }
         Ok(())
     }

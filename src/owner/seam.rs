@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{EthernetPort, RoceTables};
-use crate::addresses::{Gid, RoceAddress};
+use crate::addresses::{Gid, Mac, RoceAddress};
 use crate::cmd::Command;
 use crate::error::Result;
 use crate::event::PortChanges;
@@ -206,6 +206,9 @@ pub(crate) trait Owner: Send + Sync {
     fn add_gid(&self, port: u8, address: RoceAddress) -> Result<u8>;
 
     fn remove_gid(&self, port: u8, index: u8) -> Result<()>;
+
+    /// Does not wait for an answer.
+    fn neighbour(&self, port: u8, source_index: u8, gid: Gid) -> Result<Option<Mac>>;
 
     /// Brings this process's listeners all the events that the card has written.
     fn fetch_events(&self);

@@ -9,8 +9,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::hca::COUNTED;
 use super::resource::{Name, Resource};
-use super::{Counts, Grant, Handle, Hca, Kind, Membership, Memory, Owner, RoceTables, Spec, check};
-use crate::addresses::{Gid, RoceAddress};
+use super::{
+    Counts, Grant, Handle, Hca, Kind, Membership, Memory, Owner, RoceTables, Spec, check, check_group,
+};
+use crate::addresses::{Gid, Mac, RoceAddress};
 use crate::cmd::{Command, Commands};
 use crate::dma::PAGE;
 use crate::eq::{Holder, OWNER_SESSION};
@@ -200,6 +202,9 @@ impl Owner for Session {
     }
 
     fn set_membership(&self, qp: Handle, group: Gid, membership: Membership) -> Result<()> {
+        if self.is_client() {
+            check_group(group)?;
+        }
         self.find_kind(qp, Kind::Qp)?.set_membership(group, membership)
     }
 
@@ -234,12 +239,20 @@ impl Owner for Session {
     fn add_gid(&self, port: u8, address: RoceAddress) -> Result<u8> {
         match self.hca.roce_tables(port)?.gid_index(address) {
             Some(index) => Ok(index),
-            None => self.refuse_client(port).and_then(|()| self.hca.add_gid(port, address)),
+            None => self
+                .refuse_client(port)
+                .and_then(|()| self.hca.add_gid(port, address))
+                .and_then(|index| self.hca.resolver(port)?.follow_addresses(port).map(|()| index)),
         }
     }
 
     fn remove_gid(&self, port: u8, index: u8) -> Result<()> {
-        self.refuse_client(port).and_then(|()| self.hca.remove_gid(port, index))
+        self.refuse_client(port).and_then(|()| self.hca.remove_gid(port, index))?;
+        self.hca.resolver(port)?.follow_addresses(port)
+    }
+
+    fn neighbour(&self, port: u8, source_index: u8, gid: Gid) -> Result<Option<Mac>> {
+        self.hca.resolver(port)?.neighbour(port, source_index, gid)
     }
 
     fn fetch_events(&self) {

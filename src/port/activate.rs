@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use super::{Port, PortInfo, PortState, UNICAST_LIDS};
+use super::{DEFAULT_PKEY, Port, PortInfo, PortState, UNICAST_LIDS};
 use crate::error::{Result, check_range};
-use crate::fw::smp::{Attribute, PortAttribute};
+use crate::fw::smp::{Attribute, IS_SM, PortAttribute};
 use crate::fw::wrong_link_layer;
 use crate::link::LinkLayer;
 
 /// Constant polling of one port has been seen to starve the other of throughput.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 const DEFAULT_SUBNET_PREFIX: u64 = 0xfe80 << 48;
-const DEFAULT_PKEY: u16 = 0xffff;
 /// Lane 0 alone, which every neighbour has.
 const ONE_LANE: u8 = 1;
 const NO_CHANGE: u8 = 0;
@@ -79,8 +78,10 @@ impl Port {
     fn advance(&self, lid: u16) -> Result<bool> {
         let mut port = self.attribute()?;
         let (state, manager) = (port.state(), port.manager_lid.get());
-        // We name the port as its own manager, which no other manager would.
-        if UNICAST_LIDS.contains(&manager) && manager != port.lid.get() {
+        // We name the port as its own manager, which no manager on another port would.
+        if UNICAST_LIDS.contains(&manager) && manager != port.lid.get()
+            || port.capabilities.get() & IS_SM != 0
+        {
             return Err(
                 self.problem(format!("has LID {} from the subnet manager at LID {manager}", port.lid))
             );

@@ -1,7 +1,7 @@
 //! An Ethernet port's addresses.
 
 use super::Port;
-use crate::addresses::RoceAddress;
+use crate::addresses::{Gid, Mac, RoceAddress};
 #[cfg(doc)]
 use crate::error::Error;
 use crate::error::Result;
@@ -9,8 +9,7 @@ use crate::error::Result;
 impl Port {
     /// Gives an Ethernet port another address, and says at which index of its GID table that is.
     ///
-    /// The port answers neither ARP nor neighbour discovery. So a Linux peer needs a permanent neighbour entry
-    /// with the port's [MAC](crate::PortInfo::mac), unless it only connects to a link-local address of version 1.
+    /// The port answers ARP and neighbour discovery for it, until the [`Device`](crate::Device) is dropped.
     ///
     /// A client finds an address that its owner has added, and can add none.
     ///
@@ -28,6 +27,18 @@ impl Port {
     /// [`Port`](Error::Port) if there is no such address or this is a client, or a failed command.
     pub fn remove_gid(&self, index: u8) -> Result<()> {
         self.context.owner.remove_gid(self.number, index)
+    }
+
+    /// The MAC of the host that has `gid`, on the link of the address at `source_index`. If that is not known yet, the
+    /// port asks by ARP or neighbour discovery, at most once a second, and this gives `None` at once.
+    ///
+    /// Connecting a QP and creating an address handle do this by themselves, and wait for up to 3 s.
+    ///
+    /// # Errors
+    /// [`Port`](Error::Port) if the port is not Ethernet or the entry is empty, and [`Invalid`](Error::Invalid) for a
+    /// GID that no host can have.
+    pub fn neighbour(&self, source_index: u8, gid: Gid) -> Result<Option<Mac>> {
+        self.context.owner.neighbour(self.number, source_index, gid)
     }
 
     /// The entry at `index` of an Ethernet port's GID table.

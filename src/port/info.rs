@@ -2,13 +2,11 @@
 
 use std::fmt;
 
-use super::Port;
-use crate::addresses::{Gid, Mac};
-#[cfg(doc)]
-use crate::error::Error;
-use crate::error::{Result, check_range};
+use super::{DEFAULT_PKEY, Port};
+use crate::addresses::{Gid, Mac, RoceAddress, RoceVersion};
+use crate::error::{Error, Result, check_range};
 use crate::fw::QueryPort;
-use crate::fw::smp::{Attribute, ExtendedPortInfo, Guids, NodeInfo, PKeys, PortAttribute};
+use crate::fw::smp::{Attribute, ExtendedPortInfo, Guids, IS_SM, NodeInfo, PKeys, PortAttribute};
 use crate::link::{LinkLayer, Mtu};
 use crate::owner::EthernetPort;
 
@@ -128,6 +126,14 @@ pub struct PortInfo {
     pub bad_qkeys: u16,
 }
 
+impl PortInfo {
+    /// Whether a subnet manager runs on this port itself.
+    #[doc(alias = "IsSM")]
+    pub fn is_manager(&self) -> bool {
+        self.capability_mask & IS_SM != 0
+    }
+}
+
 const EXTENDED_SPEEDS: u32 = 1 << 14;
 /// The most GIDs or P_Keys that a context can choose from.
 const TABLE_LEN: u8 = 128;
@@ -179,11 +185,14 @@ impl Port {
         Ok(PKeys::get(&*self.context, self.number, index / 32)?.keys[usize::from(index % 32)].get())
     }
 
-    /// An InfiniBand port's whole P_Key table.
+    /// The port's whole P_Key table. Ethernet has only the default partition.
     ///
     /// # Errors
     /// If a command fails.
     pub fn pkeys(&self) -> Result<Vec<u16>> {
+        if self.link_layer() == LinkLayer::Ethernet {
+            return Ok(vec![DEFAULT_PKEY]);
+        }
         let mut keys = Vec::new();
         for block in 0..TABLE_LEN / 32 {
             keys.extend(PKeys::get(&*self.context, self.number, block)?.keys.map(|key| key.get()));
@@ -217,6 +226,28 @@ impl Port {
         let guid = Guids::get(commands, self.number, index / 8)?.guids[usize::from(index % 8)];
         let empty = || self.problem(format!("has no GID at index {index}"));
         (guid != [0; 8]).then(|| Gid(zerocopy::transmute!([prefix, guid]))).ok_or_else(empty)
+    }
+
+    /// The first place of `gid` in the port's table. `version` counts only on Ethernet.
+    pub(crate) fn find_gid(&self, gid: Gid, version: RoceVersion) -> Result<u8> {
+        /// The subnet administrator's port also takes what is sent to this.
+        const WELL_KNOWN_GUID: [u8; 8] = [2, 0, 0, 0, 0, 0, 0, 2];
+        let absent = || Error::NotFound(format!("port {} does not have the GID {gid}", self.number));
+        if self.link_layer() == LinkLayer::Ethernet {
+            let is_it =
+                |own: &Option<RoceAddress>| own.is_some_and(|own| (own.gid, own.version) == (gid, version));
+            let index = self.context.owner.roce_tables(self.number)?.gids.iter().position(is_it);
+            return index.map(|index| index as u8).ok_or_else(absent);
+        } else if gid.0.ends_with(&WELL_KNOWN_GUID) {
+            return Ok(0);
+        }
+        for block in 0..TABLE_LEN / 8 {
+            let guids = Guids::get(&*self.context, self.number, block)?.guids;
+            if let Some(place) = guids.iter().position(|guid| gid.0.ends_with(guid) && *guid != [0; _]) {
+                return Ok(8 * block + place as u8);
+            }
+        }
+        Err(absent())
     }
 
     /// Asks the card about the port.

@@ -20,6 +20,8 @@ use crate::link::LinkLayer;
 /// The rest are "none", multicast and the permissive LID.
 pub(crate) const UNICAST_LIDS: RangeInclusive<u16> = 1..=0xbfff;
 
+pub(crate) const DEFAULT_PKEY: u16 = 0xffff;
+
 pub(crate) fn check_port(number: u8, caps: &Capabilities) -> Result<u8> {
     check_range("a port number", number, 1..=caps.ports)
 }

@@ -5,12 +5,12 @@ use std::ops::RangeInclusive;
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::route::{GlobalRoute, Hop, ethernet_hop};
-use crate::addresses::Gid;
+use super::route::{Hop, ethernet_hop};
+use crate::addresses::{Gid, GlobalRoute, RoceVersion};
 use crate::error::{Result, check_range};
 use crate::ids::Qpn;
 use crate::mr::ProtectionDomain;
-use crate::port::check_port;
+use crate::port::{Port, check_port};
 
 layout! {
     pub(super) struct AddressVector[32] {
@@ -146,6 +146,8 @@ pub struct DatagramAddress<'a> {
 
 layout! {
     struct GrhLayout[40] {
+        0x00 => U32 { traffic_class[27:20], flow_label[19:0] },
+        0x06 => next_header: u8,
         0x07 => hop_limit: u8,
         0x08 => source: [u8; 16],
         0x18 => destination: [u8; 16],
@@ -156,6 +158,7 @@ layout! {
     /// What version 2 of RoCE over IPv4 leaves there. The first half is undefined.
     struct Ipv4Layout[40] {
         0x14 => version_and_length: u8,
+        0x15 => traffic_class: u8,
         0x1c => hop_limit: u8,
         0x1d => protocol: u8,
         0x20 => source: [u8; 4],
@@ -163,10 +166,11 @@ layout! {
     }
 }
 
+const UDP: u8 = 17;
+
 impl Ipv4Layout {
     /// The undefined half may look like anything, so as in Linux the header's checksum decides.
     fn is_valid(&self) -> bool {
-        const UDP: u8 = 17;
         let words = self.as_bytes()[Grh::BYTES / 2..]
             .as_chunks()
             .0
@@ -187,6 +191,12 @@ pub struct Grh {
     pub destination: Gid,
     /// How many more routers the packet could have passed.
     pub hop_limit: u8,
+    /// InfiniBand's traffic class, or IP's DSCP and ECN bits.
+    pub traffic_class: u8,
+    /// Zero over IPv4.
+    pub flow_label: u32,
+    /// Whether it came by version 2 of RoCE.
+    pub is_over_udp: bool,
 }
 
 impl Grh {
@@ -199,10 +209,36 @@ impl Grh {
         {
             let [source, destination] =
                 [ipv4.source, ipv4.destination].map(|address| std::net::IpAddr::from(address).into());
-            return Some(Self { source, destination, hop_limit: ipv4.hop_limit });
+            let Ipv4Layout { hop_limit, traffic_class, .. } = ipv4;
+            return Some(Self {
+                source,
+                destination,
+                hop_limit,
+                traffic_class,
+                flow_label: 0,
+                is_over_udp: true,
+            });
         }
-        let (GrhLayout { hop_limit, source, destination, .. }, _) =
-            GrhLayout::read_from_prefix(buffer).ok()?;
-        Some(Self { source: Gid(source), destination: Gid(destination), hop_limit })
+        let (header, _) = GrhLayout::read_from_prefix(buffer).ok()?;
+        Some(Self {
+            source: Gid(header.source),
+            destination: Gid(header.destination),
+            hop_limit: header.hop_limit,
+            traffic_class: header.traffic_class() as u8,
+            flow_label: header.flow_label(),
+            is_over_udp: header.next_header == UDP,
+        })
+    }
+
+    /// The way back to its sender, from the `port` that it came to.
+    ///
+    /// # Errors
+    /// [`NotFound`](crate::Error::NotFound) unless it was for one of the port's own GIDs, or a failed command.
+    #[doc(alias = "ibv_init_ah_from_wc")]
+    pub fn route_back(&self, port: &Port) -> Result<GlobalRoute> {
+        let index = port
+            .find_gid(self.destination, if self.is_over_udp { RoceVersion::V2 } else { RoceVersion::V1 })?;
+        let route = GlobalRoute::to(self.source).source_index(index).hop_limit(self.hop_limit);
+        Ok(route.traffic_class(self.traffic_class).flow_label(self.flow_label))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::GlobalRoute;
+use crate::addresses::GlobalRoute;
 use crate::ids::Qpn;
 use crate::link::Mtu;
 use crate::mr::RemoteAccess;

@@ -2,8 +2,8 @@
 
 use zerocopy::big_endian::{U16, U32, U64};
 
-use super::{GlobalRoute, QpAttributes, QpState, QpStatus, Role};
-use crate::addresses::{Gid, Mac};
+use super::{Mlx, QpAttributes, QpState, QpStatus, Role};
+use crate::addresses::{Gid, GlobalRoute, Mac};
 use crate::fw::STATIC_RATE_OFFSET;
 use crate::icm::Translation;
 use crate::ids::Qpn;
@@ -27,8 +27,8 @@ layout! {
         /// Linux's `sched_queue`. Ports count from 0 here, and on Ethernet the service level is twice the priority.
         0x20 => u8 { is_data_queue[7], port[6:6], service_level[5:2], queue_policy[1:0] },
         0x21 => vlan_index: u8,
-        /// Packets get the path's priority, and its VLAN.
-        0x22 => u8 { force_priority[6], force_vlan[3] },
+        /// Packets keep the source MAC that software wrote; they get the path's priority, and its VLAN.
+        0x22 => u8 { keeps_source_mac[7], force_priority[6], force_vlan[3] },
         0x26 => remote_mac: [u8; 6],
     }
 }
@@ -71,6 +71,7 @@ layout! {
         0xa0 => record: U64,
         0xa8 => qkey: U32,
         0xac => U32 { has_srq[24], srqn[23:0] },
+        0xc0 => U32 { keeps_vlan[30] },
         0xc8 => translation: Translation,
     }
 }
@@ -141,13 +142,13 @@ pub(crate) struct Fixed {
     /// With the bus address of its doorbell record.
     pub(crate) receive_ring: Option<(RingShape, u64)>,
     pub(crate) fast_registration: bool,
-    pub(crate) is_qp0: bool,
+    pub(crate) mlx: Option<Mlx>,
 }
 
 impl Fixed {
     /// Of a QP that has only a send ring.
     pub(crate) fn new(role: Role, pd: u32, cqn: u32, send_ring: RingShape) -> Self {
-        let (srqn, xrcd, receive_ring, fast_registration, is_qp0) = Default::default();
+        let (srqn, xrcd, receive_ring, fast_registration, mlx) = Default::default();
         Self {
             role,
             pd,
@@ -158,7 +159,7 @@ impl Fixed {
             send_ring,
             receive_ring,
             fast_registration,
-            is_qp0,
+            mlx,
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::cmd::{Command, Commands};
 use crate::context::Object;
 use crate::error::{Error, Result, check_range};
 use crate::ids::Qpn;
-use crate::owner::Membership;
+use crate::owner::{Membership, check_group};
 use crate::port::{UNICAST_LIDS, check_port};
 use crate::wq::Attachment;
 
@@ -45,6 +45,9 @@ impl Control {
     }
 
     pub(crate) fn set_membership(&self, group: Gid, membership: Membership) -> Result<()> {
+        if self.fixed.mlx.is_none() {
+            check_group(group)?;
+        }
         self.object.context.owner.set_membership(self.object.handle(), group, membership)
     }
 
@@ -109,7 +112,7 @@ impl Control {
         if to == Init {
             self.port = attributes.port;
         }
-        if to == ReadyToReceive && self.role().service != Service::Management {
+        if to == ReadyToReceive && self.role().service != Service::Mlx {
             device.listeners.watch_port(self.port);
         }
         (self.state, self.known) = (to, known);

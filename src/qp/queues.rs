@@ -9,7 +9,8 @@ use super::receive_queue::{self, Origin, QpReceiveBatch, ReceiveQueue, ReceiveQu
 use super::request::Payload;
 use super::send_queue::{SendQueue, Shape};
 use super::{
-    Control, QpAttributes, QpState, Receives, Role, SendQueueConfig, SendRequest, Service, Transport, opcode,
+    Control, Mlx, QpAttributes, QpState, Receives, Role, SendQueueConfig, SendRequest, Service, Transport,
+    opcode,
 };
 use crate::context::{BlueFlame, Object, Parent, Uar, pages_of};
 use crate::dma::{DoorbellRecord, PAGE};
@@ -29,8 +30,8 @@ pub(crate) struct QpInit<'a> {
     pub(crate) role: Role,
     pub(crate) sends: SendQueueConfig,
     pub(crate) receives: Option<Receives<'a>>,
-    /// For QP0 and QP1, whose numbers are fixed: the place among them.
-    pub(crate) special_qp: Option<u8>,
+    /// With its port.
+    pub(crate) mlx: Option<(Mlx, u8)>,
 }
 
 /// Requests for fast regions, by their place in the send queue. The QP's object holds them too.
@@ -74,18 +75,11 @@ impl Queues {
         receives: Receives<'_>,
         sends: SendQueueConfig,
     ) -> Result<Self> {
-        Self::new(QpInit {
-            pd,
-            cq,
-            role: Role::two_way(service),
-            sends,
-            receives: Some(receives),
-            special_qp: None,
-        })
+        Self::new(QpInit { pd, cq, role: Role::two_way(service), sends, receives: Some(receives), mlx: None })
     }
 
     pub(crate) fn new(init: QpInit<'_>) -> Result<Self> {
-        let QpInit { pd, cq, role, sends, receives, special_qp } = init;
+        let QpInit { pd, cq, role, sends, receives, mlx } = init;
         let (device, origin) = (pd.context(), receives.map(|receives| receives.0));
         let shape = Shape::new(sends, role, device.caps())?;
         let own = match origin {
@@ -109,8 +103,7 @@ impl Queues {
 
         let mut fixed = Fixed::new(role, pd.number(), cq.number(), shape.ring);
         fixed.receive_ring = receive.as_ref().map(|(shape, record)| (*shape, record.iova()));
-        (fixed.fast_registration, fixed.is_qp0) =
-            (sends.fast_registration, matches!(special_qp, Some(0 | 1)));
+        (fixed.fast_registration, fixed.mlx) = (sends.fast_registration, mlx.map(|(kind, _)| kind));
         // The send CQ comes first: the QP rings its doorbell in that CQ's page, unless it gets a BlueFlame register.
         let mut parents: Vec<Arc<dyn Parent>> = vec![cq.0.clone(), pd.0.clone()];
         match origin {
@@ -125,7 +118,8 @@ impl Queues {
             }
             None => {}
         }
-        let blueflame = device.bar2.blueflame.is_some();
+        let blueflame = device.bar2.blueflame.is_some() && mlx.is_none();
+        let special_qp = mlx.and_then(|(kind, port)| kind.special_qp(port));
         let spec = Spec { special_qp, blueflame, ..Spec::new(Kind::Qp, pages_of(&memory, PAGE)) };
         let mut object = Object::new(device, spec, parents)?;
         let waiting = sends.fast_registration.then(Waiting::default);

@@ -4,8 +4,8 @@ use zerocopy::FromZeros;
 
 use super::context::{ETHERNET, Fixed, Mailbox, Optional, QpContext, STATES};
 use super::route::{Hop, ethernet_hop};
-use super::{AttributeMask as Mask, GlobalRoute, QpAttributes, QpState, Service};
-use crate::addresses::RoceVersion;
+use super::{AttributeMask as Mask, Mlx, QpAttributes, QpState, Service};
+use crate::addresses::{GlobalRoute, RoceVersion};
 use crate::context::{Context, Object};
 use crate::error::{Error, Result, check_range};
 use crate::ids::{MASK_24, Qpn};
@@ -83,7 +83,7 @@ impl<'a> Builder<'a> {
         .with_ignores_credits(fixed.srqn.is_some());
         let context = match fixed.role.service {
             Service::Ud => with_sizes(context, Mtu::Bytes4096, 8192),
-            Service::Management => with_sizes(context, Mtu::Bytes4096, 2048),
+            Service::Mlx => with_sizes(context, Mtu::Bytes4096, 2048),
             _ => context,
         };
         Self { fixed, qp, device: &qp.context, attributes, optional: Optional::empty(), context }
@@ -94,6 +94,9 @@ impl<'a> Builder<'a> {
         let attributes = *self.attributes;
         if from == QpState::Reset {
             self.queues();
+        }
+        if self.fixed.mlx == Some(Mlx::Raw) {
+            return self.raw();
         }
         if mask.contains(Mask::PORT) {
             self.port()?;
@@ -120,6 +123,17 @@ impl<'a> Builder<'a> {
             _ => {}
         }
         Ok(Mailbox { optional: self.optional.bits().into(), context: self.context, ..Mailbox::new_zeroed() })
+    }
+
+    /// As `mlx4_en` does, this gives the whole context at each change, with no mask.
+    fn raw(mut self) -> Result<Mailbox> {
+        const NO_MTU: u8 = 7;
+        const ANY_LENGTH: u8 = 31;
+        self.queues();
+        self.schedule_queue()?;
+        self.counter()?;
+        let context = self.context.with_mtu(NO_MTU).with_log_max_message(ANY_LENGTH).with_keeps_vlan(true);
+        Ok(Mailbox { context, ..Mailbox::new_zeroed() })
     }
 
     /// Sets an attribute that is one field, and gives its bit of the optional mask.
@@ -225,10 +239,20 @@ impl<'a> Builder<'a> {
     fn schedule_queue(&mut self) -> Result<()> {
         let port = self.port()?;
         let mut path = self.context.path.with_port(port - 1).with_queue_policy(QUEUE_POLICY);
-        path =
-            if self.fixed.is_qp0 { path.with_service_level(QP0_LANE) } else { path.with_is_data_queue(true) };
+        path = if self.fixed.mlx == Some(Mlx::Qp0) {
+            path.with_service_level(QP0_LANE)
+        } else {
+            path.with_is_data_queue(true)
+        };
         if self.device.ethernet(port).is_some() {
-            path = path.with_link_type(ETHERNET).with_has_grh(true);
+            path = match self.fixed.mlx {
+                None => path.with_link_type(ETHERNET).with_has_grh(true),
+                Some(Mlx::Raw) => path.with_link_type(ETHERNET),
+                Some(_) => path.with_keeps_source_mac(true),
+            };
+        }
+        if self.fixed.mlx == Some(Mlx::Qp1OverUdp) {
+            self.context.set_roce_mode(ROCE_V2);
         }
         self.context.path = path;
         Ok(())
@@ -247,7 +271,7 @@ impl<'a> Builder<'a> {
             ..
         } = *self.attributes;
         let mut path = self.context.path.with_static_rate(self.device.caps().static_rate(static_rate));
-        if let Some(Hop { mac, version, vlan, priority }) =
+        if let Some(Hop { mac, version, vlan, priority, .. }) =
             ethernet_hop(self.device, port, global_route, service_level)?
         {
             path = path.with_service_level(2 * priority).with_force_priority(true);

@@ -12,6 +12,7 @@ use zerocopy::big_endian::{U32, U64};
 use super::address::{AddressVector, EthernetAddress};
 use super::request::Payload;
 use super::{DatagramAddress, SendRequest, opcode};
+use crate::addresses::Mac;
 use crate::context::BlueFlame;
 use crate::dma::{PAGE, WorkRing, Wqe};
 use crate::mr::{Bind, Binding, RemoteAccess, Rights, Sge, WindowType};
@@ -41,10 +42,18 @@ bitflags::bitflags! {
 }
 
 layout! {
-    /// For QP0 and QP1, the second half of the control segment.
-    pub(crate) struct MlxSegment[8] {
-        0x00 => U32 { on_vl15[17], from_permissive_lid[16], service_level[11:8] },
-        0x04 => U32 { remote_lid[31:16] },
+    /// For an MLX QP, the control segment after its first dword.
+    pub(crate) struct MlxSegment[12] {
+        0x00 => U32 { priority[31:29] },
+        0x04 => U32 { on_vl15[17], from_permissive_lid[16], service_level[11:8], omits_icrc[1], force_loopback[0] },
+        0x08 => U32 { remote_lid[31:16] },
+    }
+}
+
+impl MlxSegment {
+    /// On Ethernet the destination's MAC takes the place of the LIDs, so that the card can see a frame for itself.
+    pub(crate) fn to_mac(Mac([a, b, c, d, e, f]): Mac) -> Self {
+        zerocopy::transmute!([0, 0, 0, 0, a, b, 0, 0, c, d, e, f])
     }
 }
 
@@ -105,7 +114,7 @@ const CONTROL: usize = size_of::<ControlSegment>();
 const INLINE_HEADER: usize = 4;
 /// What a connected QP's WQE may have before its data.
 pub(super) const CONNECTED_OVERHEAD: usize = CONTROL + size_of::<RemoteSegment>();
-/// The same for a datagram. A management packet's headers and checksum take as much.
+/// The same for a datagram.
 pub(super) const DATAGRAM_OVERHEAD: usize = CONTROL + size_of::<DatagramSegment>();
 
 const STAMP: u32 = u32::MAX;
@@ -121,10 +130,9 @@ pub(crate) enum Transport<'a> {
     },
     Unreliable,
     Datagram(DatagramAddress<'a>),
-    /// For QP0 and QP1, software builds the packet's headers.
-    Management {
-        route: MlxSegment,
-        headers: &'a [u8; 28],
+    Mlx {
+        segment: MlxSegment,
+        headers: &'a [u8],
     },
 }
 
@@ -136,7 +144,7 @@ impl Transport<'_> {
             Self::Unreliable => {
                 matches!(code, opcode::WRITE..=opcode::SEND_IMMEDIATE | opcode::BIND | opcode::INVALIDATE)
             }
-            Self::Datagram(_) | Self::Management { .. } => {
+            Self::Datagram(_) | Self::Mlx { .. } => {
                 matches!(code, opcode::SEND | opcode::SEND_IMMEDIATE)
             }
         }
@@ -157,7 +165,7 @@ pub(super) fn write(
     second_lap: bool,
 ) {
     let (mut at, mut word) = (CONTROL, request.word);
-    let (mut flags, mut transport_flags) = (SendFlags::empty(), 0);
+    let (mut flags, mut transport_flags, mut priority) = (SendFlags::empty(), 0, 0);
     flags.set(SendFlags::SIGNALED, request.signaled);
     flags.set(SendFlags::SOLICITED, request.solicited);
     match *transport {
@@ -172,10 +180,10 @@ pub(super) fn write(
             wqe.put(at + offset_of!(DatagramSegment, ethernet), &handle.1);
             at += size_of::<DatagramSegment>();
         }
-        Transport::Management { route, headers } => {
-            let route: [U32; 2] = zerocopy::transmute!(route);
-            [transport_flags, word] = route.map(U32::get);
-            at = write_inline(wqe, at, headers);
+        Transport::Mlx { segment, headers } => {
+            let words: [U32; 3] = zerocopy::transmute!(segment);
+            [priority, transport_flags, word] = words.map(U32::get);
+            at = write_inline(wqe, at, headers).next_multiple_of(UNIT);
         }
     }
     if let Some(remote) = request.remote {
@@ -185,7 +193,7 @@ pub(super) fn write(
         at += size_of::<RemoteSegment>();
     }
     let mut end = write_payload(wqe, at, &request.payload);
-    if let Transport::Management { .. } = transport {
+    if matches!(transport, Transport::Mlx { segment, .. } if !segment.omits_icrc()) {
         // A place for the card to put the invariant checksum.
         end = write_inline(wqe, end, &[0; 4]);
     }
@@ -194,7 +202,7 @@ pub(super) fn write(
     }
     let size =
         ControlSegment::SIZE.place(end.div_ceil(UNIT) as u32) | ControlSegment::FENCE.place(request.fenced);
-    wqe.put(SIZE_WORD, &U32::new(size));
+    wqe.put(SIZE_WORD, &U32::new(priority | size));
     wqe.put(FLAGS_WORD, &U32::new(transport_flags | ControlSegment::FLAGS.place(flags.bits())));
     wqe.put(offset_of!(ControlSegment, immediate), &U32::new(word));
     let owner = ControlSegment::OWNER.place(second_lap);

@@ -88,7 +88,7 @@ impl Qp {
             ReceiveSource::Srq(srq, cq) => Receives(Origin::Shared(srq, Some(cq))),
         });
         let Queues { mut sends, mut receives, control, .. } =
-            Queues::new(qp::QpInit { pd, cq, role, sends, receives, special_qp: None })?;
+            Queues::new(qp::QpInit { pd, cq, role, sends, receives, mlx: None })?;
         let [max_send_wr, max_send_sge, max_inline_data] = sends.use_all_slots();
         let mut granted = Granted { max_send_wr, max_send_sge, max_inline_data, ..Granted::default() };
         if let Some(queue) = &mut receives {

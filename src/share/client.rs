@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use super::connection::{Connection, greet};
 use super::protocol::{Access, Request, Welcome};
-use crate::addresses::{Gid, RoceAddress};
+use crate::addresses::{Gid, Mac, RoceAddress};
 use crate::agent::Management;
 use crate::cmd::Command;
 use crate::context::Context;
@@ -170,6 +170,10 @@ impl Owner for Remote {
         self.connection.call(&Request::RemoveGid { port, index })
     }
 
+    fn neighbour(&self, port: u8, source_index: u8, gid: Gid) -> Result<Option<Mac>> {
+        self.connection.call(&Request::Neighbour { port, source_index, gid })
+    }
+
     fn fetch_events(&self) {
         self.connection.fetch_events();
     }
@@ -212,6 +216,10 @@ impl Management for Connection {
 
     fn take(&self, port: u8, class: u8) -> Result<Option<Mad>> {
         self.call(&Request::TakeMad { port, class })
+    }
+
+    fn claim(&self, port: u8, service: u64, is_wanted: bool) -> Result<()> {
+        self.call(&Request::ClaimService { port, service, is_wanted })
     }
 
     fn close(&self, port: u8, class: u8) {

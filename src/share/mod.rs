@@ -36,3 +36,5 @@ pub use server::Server;
 pub const SOCKET_VARIABLE: &str = "MLX4_SOCKET";
 /// What the socket for librdmacm's programs adds to the name of the owner's.
 pub const RDMA_CM_SUFFIX: &str = ".cm";
+/// The same for libibumad's.
+pub const UMAD_SUFFIX: &str = ".umad";

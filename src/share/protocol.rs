@@ -14,7 +14,7 @@ use crate::platform::vfio::Extent;
 
 pub(super) const MAGIC: [u8; 8] = *b"mlx4vfio";
 /// Goes up with any change to the messages, or to a type in them.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 /// No message is longer.
 pub(super) const MAX_MESSAGE: usize = 32 << 10;
 /// In one answer to [`Request::TakeEvents`].
@@ -94,6 +94,11 @@ pub(super) enum Request {
         port: u8,
         index: u8,
     },
+    Neighbour {
+        port: u8,
+        source_index: u8,
+        gid: Gid,
+    },
     TakeEvents,
     CheckHealth,
     Counts,
@@ -124,6 +129,11 @@ pub(super) enum Request {
     TakeMad {
         port: u8,
         class: u8,
+    },
+    ClaimService {
+        port: u8,
+        service: u64,
+        is_wanted: bool,
     },
     CloseClass {
         port: u8,

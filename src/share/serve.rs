@@ -140,6 +140,9 @@ impl<'a> Client<'a> {
             Request::RoceTables { port } => self.reply(session.roce_tables(port)),
             Request::AddGid { port, address } => self.reply(session.add_gid(port, address)),
             Request::RemoveGid { port, index } => self.reply(session.remove_gid(port, index)),
+            Request::Neighbour { port, source_index, gid } => {
+                self.reply(session.neighbour(port, source_index, gid))
+            }
             Request::TakeEvents => {
                 session.fetch_events();
                 let events: Vec<Event> =
@@ -166,6 +169,9 @@ impl<'a> Client<'a> {
             Request::SendMad { port, mad } => self.reply(agent().and_then(|agent| agent.send(port, &mad))),
             Request::TakeMad { port, class } => {
                 self.reply(agent().map(|agent| agent.take_for(id, port, class)))
+            }
+            Request::ClaimService { port, service, is_wanted } => {
+                self.reply(agent().and_then(|agent| agent.claim_for(id, port, service, is_wanted)))
             }
             Request::CloseClass { port, class } => {
                 self.reply(agent().map(|agent| agent.close_for(id, port, class)))

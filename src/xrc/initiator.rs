@@ -32,7 +32,7 @@ impl XrcInitiator {
     /// [`NoRoomInCq`](crate::Error::NoRoomInCq), or [`Exhausted`](crate::Error::Exhausted).
     pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, sends: SendQueueConfig) -> Result<Self> {
         require_xrc(pd.context().caps().features)?;
-        Queues::new(QpInit { pd, cq: cq.as_ref(), role: INITIATOR, sends, receives: None, special_qp: None })
+        Queues::new(QpInit { pd, cq: cq.as_ref(), role: INITIATOR, sends, receives: None, mlx: None })
             .map(Self)
     }
 

@@ -155,6 +155,43 @@ fn a_datagram_names_its_sender_in_either_kind_of_header() {
 }
 
 #[test]
+fn a_peers_mac_is_found_by_arp_and_by_neighbour_discovery() {
+    let rig = Rig::model("link=eth");
+    for (own, other, vlan) in
+        [("10.0.0.1", "10.0.0.2", None), ("fd00::1", "fd00::2", None), ("10.0.7.1", "10.0.7.2", Some(7))]
+    {
+        let mut addresses = [own, other].map(|text| RoceAddress::new(gid(text), RoceVersion::V2));
+        addresses.iter_mut().for_each(|address| address.vlan = vlan);
+        let mut routes = routes(&rig, addresses);
+        routes.iter_mut().for_each(|route| route.mac = None);
+        assert_eq!(deliver(&rig, routes), Ok(()));
+    }
+    let [near, far] = ports(&rig);
+    let address = RoceAddress::new(gid("10.0.0.3"), RoceVersion::V2);
+    far.remove_gid(far.add_gid(address).unwrap()).unwrap();
+    far.add_gid(address.vlan(7)).unwrap();
+    let way = AddressConfig::to(0).global_route(GlobalRoute::to(address.gid).source_index(2));
+    assert_fails(AddressHandle::new(rig.pd(), way), "no host on its link has answered");
+    assert_fails(near.neighbour(2, gid("224.0.0.1")), "no host has the address");
+}
+
+#[test]
+fn other_frames_go_to_their_one_reader() {
+    let rig = Rig::model("link=eth");
+    let [near, far] = ports(&rig).map(|port| rig.device().frames(port.number()).unwrap());
+    let frame = |to: [u8; 6], len| [&to[..], &[2; 6], &[0x88, 0xb5], &vec![9; len]].concat();
+    let own = rig.device().port(2).unwrap().query().unwrap().mac.unwrap().0;
+    near.send(&frame([2; 6], 46)).unwrap();
+    for frame in [frame(own, 1500), frame([0xff; 6], 46)] {
+        near.send(&frame).unwrap();
+        assert_eq!(far.receive(TIMEOUT).unwrap(), Some(frame));
+    }
+    assert_fails(near.send(&frame(own, 1509)), "a frame's length");
+    assert_fails(rig.device().frames(2), "already has a reader");
+    assert_fails(Rig::model("").device().frames(1), "is not Ethernet");
+}
+
+#[test]
 fn what_ethernet_cannot_do_is_named() {
     let rig = Rig::model("link=eth");
     let [port, _] = ports(&rig);

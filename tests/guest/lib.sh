@@ -217,3 +217,55 @@ as_user() (
     shift
     exec /usr/bin/setpriv --reuid user --regid user --clear-groups "$@"
 )
+
+# own_second_card: `mlx4ctl share` with the address 10.0.0.2/24, in the network namespace "ours". Its process is $owner.
+own_second_card() {
+    modprobe tun
+    ip netns add ours
+    ip -n ours link set lo up
+    /usr/bin/ip netns exec ours mlx4ctl share --reset function --address 10.0.0.2/24 "$@" >/tmp/owner 2>&1 &
+    owner=$!
+    within 90 grep -q ' is up' /tmp/owner
+    within 60 /usr/bin/ping -q -c 1 -W 1 10.0.0.2 >/dev/null
+}
+
+# The same with opensm on the first card, whose IPoIB interface is 10.0.0.1.
+mixed_ipoib() {
+    modprobe -a rdma_ucm ib_ipoib
+    mixed_fabric
+    ip address add 10.0.0.1/24 dev ib0
+    ip link set ib0 up
+    own_second_card
+}
+
+# Programs beside that owner, and on Linux's driver.
+on_ours() { /usr/bin/ip netns exec ours timeout 60 mlx4ctl run -- "$@"; }
+on_linux() { timeout 60 "$@"; }
+
+# meets SIDE SERVER CLIENT: the server is on that side, and its address follows the client's words. Nothing shows that a
+# server of librdmacm listens, so a client that is rejected tries again.
+# shellcheck disable=SC2086
+meets() {
+    local other=ours address=10.0.0.1 process
+    [ "$1" = linux ] || other=linux address=10.0.0.2
+    echo "$1: $2"
+    "on_$1" $2 >/tmp/server 2>&1 &
+    process=$!
+    sleep 1
+    until "on_$other" $3 $address >/tmp/client 2>&1; do
+        kill -0 $process || { cat /tmp/server /tmp/client; fail "$1: $2"; }
+        sleep 1
+    done
+    wait $process || { cat /tmp/server /tmp/client; fail "$1: $2"; }
+}
+
+# meets_in_both_roles SERVER CLIENT
+meets_in_both_roles() { meets ours "$@" && meets linux "$@"; }
+
+# bench_meets_perftest TEST FLAG...: with -R, in both roles.
+bench_meets_perftest() {
+    meets ours "mlx4ctl bench $* -R -n 20" "ib_$* -FR -n 20"
+    has /tmp/client '^ *[1-9][0-9]* +[24]0\s'
+    meets linux "ib_$* -FR -n 20" "mlx4ctl bench $* -R -n 20"
+    has /tmp/client '^ *[1-9][0-9]* +[24]0\s'
+}

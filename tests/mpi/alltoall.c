@@ -1,5 +1,7 @@
-/* An MPI all-to-all in which every byte is checked, with messages that go eagerly and ones that are fetched by RDMA. */
+/* An MPI all-to-all in which every byte is checked, with messages that go eagerly and ones that are fetched by RDMA.
+ * With an argument, rank 1 kills itself in mid-job. */
 #include <mpi.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -20,6 +22,8 @@ int main(int argc, char **argv)
 
 		for (int i = 0; i < ranks * size; i++)
 			sent[i] = pattern(rank, i / size, size, i % size);
+		if (argc > 1 && rank == 1 && size > 1)
+			raise(SIGKILL);
 		MPI_Alltoall(sent, size, MPI_BYTE, received, size, MPI_BYTE, MPI_COMM_WORLD);
 		for (int i = 0; i < ranks * size; i++)
 			if (received[i] != pattern(i / size, rank, size, i % size))

@@ -1,13 +1,13 @@
 //! Address handles.
 
-use mlx4_vfio::{AddressConfig, AddressHandle, Gid, GlobalRoute, Grh, LinkLayer, raw};
+use mlx4_vfio::{AddressConfig, AddressHandle, Gid, GlobalRoute, Grh, raw};
 
 use crate::abi;
 use crate::context::Context;
-use crate::errno::{EINVAL, Errno, Result};
+use crate::errno::{EINVAL, Result};
 use crate::handle::{Held, Kind, Tag, find, publish};
 use crate::mr::Pd;
-use crate::query::{ROCE_V2, gids, port_of};
+use crate::query::port_of;
 
 pub struct Ah {
     pub handle: AddressHandle,
@@ -42,7 +42,6 @@ fn reply_to(
     wc: &abi::Wc,
     header: Option<&[u8; Grh::BYTES]>,
 ) -> Result<abi::AhAttr> {
-    const UDP: u8 = 17;
     let attr = abi::AhAttr {
         dlid: wc.slid,
         sl: wc.sl,
@@ -53,23 +52,9 @@ fn reply_to(
     if wc.wc_flags & abi::wc::GRH == 0 {
         return Ok(attr);
     }
-    let (header, port) = (header.ok_or(EINVAL)?, port_of(context, port_num)?);
-    let Grh { source, destination, hop_limit, .. } = Grh::parse(header).ok_or(EINVAL)?;
-    // An IPv4 header fills only the second half.
-    let is_ipv4 = header[8..24] != source.0;
-    let first = u32::from_be_bytes([header[0], header[1], header[2], header[3]]);
-    let (traffic_class, flow_label) =
-        if is_ipv4 { (header[21], 0) } else { ((first >> 20) as u8, first & 0xf_ffff) };
-    let is_v2 = port.link_layer() == LinkLayer::Ethernet && (is_ipv4 || header[6] == UDP);
-    let is_ours = |own: &abi::GidEntry| own.gid.0 == destination.0 && (own.gid_type == ROCE_V2) == is_v2;
-    let own = gids(port)?.find(|own| own.as_ref().map_or(true, is_ours)).ok_or(Errno(libc::ENOENT))??;
-    let grh = abi::GlobalRoute {
-        dgid: abi::Gid(source.0),
-        flow_label,
-        sgid_index: own.gid_index as u8,
-        hop_limit,
-        traffic_class,
-    };
+    let route = Grh::parse(header.ok_or(EINVAL)?).ok_or(EINVAL)?.route_back(&port_of(context, port_num)?)?;
+    let GlobalRoute { gid, source_index: sgid_index, hop_limit, traffic_class, flow_label, .. } = route;
+    let grh = abi::GlobalRoute { dgid: abi::Gid(gid.0), flow_label, sgid_index, hop_limit, traffic_class };
     Ok(abi::AhAttr { grh, is_global: 1, ..attr })
 }
 

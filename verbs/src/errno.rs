@@ -13,6 +13,7 @@ pub type Result<T, E = Errno> = std::result::Result<T, E>;
 
 pub const EAGAIN: Errno = Errno(libc::EAGAIN);
 pub const EBUSY: Errno = Errno(libc::EBUSY);
+pub const EFAULT: Errno = Errno(libc::EFAULT);
 pub const EINVAL: Errno = Errno(libc::EINVAL);
 pub const EIO: Errno = Errno(libc::EIO);
 pub const EOPNOTSUPP: Errno = Errno(libc::EOPNOTSUPP);
@@ -122,7 +123,7 @@ replies! {
     /// A count, or the errno negated.
     Count(isize) from usize: |count| count as isize, |errno: Errno| -errno.0 as isize;
     /// `ibv_rereg_mr`'s. It tells bad input, which leaves the region as it was, from a failed command.
-    ReregStatus(c_int) from (): |()| 0, |errno| if [EINVAL, EBUSY, Errno(libc::EFAULT)].contains(&errno) { -1 } else { -4 };
+    ReregStatus(c_int) from (): |()| 0, |errno| if [EINVAL, EBUSY, EFAULT].contains(&errno) { -1 } else { -4 };
 }
 
 impl Status {

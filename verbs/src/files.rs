@@ -5,11 +5,13 @@
 #![allow(unsafe_code, clippy::missing_safety_doc, reason = "each asks what the C library's function does")]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::os::fd::{BorrowedFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use crate::errno::{Errno, Length, Number, answer};
-use crate::rdma_cm;
-use crate::wait::answer_patiently;
+use crate::channel::{self, Kind, kind_of};
+use crate::errno::{Errno, Flag, Length, Number, Result, answer};
+use crate::wait::{answer_patiently, without_cancellation};
+use crate::{rdma_cm, umad};
 
 /// Where the tree is.
 const ROOT_VARIABLE: &CStr = c"MLX4_FILES";
@@ -87,14 +89,23 @@ wrappers! {
     statx: (first [path] a b c);
 }
 
+/// `None` for any other file.
+#[inline(always)]
+fn open_channel(path: &CStr, flags: c_int) -> Option<Result<OwnedFd>> {
+    let name = path.to_bytes().strip_prefix(b"/dev/infiniband/")?;
+    without_cancellation(|| {
+        if name == b"rdma_cm" { Some(channel::open(Kind::RdmaCm, flags)) } else { umad::open(name, flags) }
+    })
+}
+
 macro_rules! opens {
     ($($name:ident($($mode:ident)?);)+) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name(path: *const c_char, flags: c_int $(, $mode: usize)?) -> Number {
             // SAFETY: the next function takes the same, and the caller's path is a string.
             unsafe {
-                if !path.is_null() && libc::strcmp(path, c"/dev/infiniband/rdma_cm".as_ptr()) == 0 {
-                    return answer(|| rdma_cm::open(flags));
+                if !path.is_null() && let Some(opened) = open_channel(CStr::from_ptr(path), flags) {
+                    return answer(|| opened.map(IntoRawFd::into_raw_fd));
                 }
                 redirected(path, |path| call_next!($name(path: *const c_char, flags: c_int $(, $mode: usize)?) -> Number))
             }
@@ -112,7 +123,7 @@ macro_rules! fstats {
             // SAFETY: the next function takes the same, and has filled `status` if it succeeds.
             unsafe {
                 let outcome = call_next!($name($($version: c_int,)? descriptor: c_int, status: *mut libc::stat) -> c_int);
-                if outcome == 0 && rdma_cm::is_channel(descriptor) {
+                if outcome == 0 && kind_of(descriptor).is_some() {
                     (*status).st_mode = (*status).st_mode & !libc::S_IFMT | libc::S_IFCHR;
                 }
                 outcome
@@ -125,14 +136,44 @@ fstats! { fstat(); fstat64(); __fxstat(version); __fxstat64(version); }
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn write(descriptor: c_int, bytes: *const u8, len: usize) -> Length {
-    if bytes.is_null() || !rdma_cm::is_channel(descriptor) {
+    let Some(kind) = kind_of(descriptor).filter(|_| !bytes.is_null()) else {
         // SAFETY: the next function takes the same.
         return unsafe { call_next!(write(descriptor: c_int, bytes: *const u8, len: usize) -> Length) };
-    }
-    // SAFETY: the caller has that many bytes, and they are a command.
-    let attempt =
-        || unsafe { rdma_cm::write(descriptor, std::slice::from_raw_parts(bytes, len)) }.map(|()| len);
+    };
+    // SAFETY: the descriptor is open, and the caller has that many bytes.
+    let (channel, bytes) =
+        unsafe { (BorrowedFd::borrow_raw(descriptor), std::slice::from_raw_parts(bytes, len)) };
+    let attempt = || match kind {
+        // SAFETY: they are a command.
+        Kind::RdmaCm => unsafe { rdma_cm::write(descriptor, bytes) }.map(|()| len),
+        Kind::Umad => umad::write(channel, bytes),
+    };
     answer_patiently(|| Ok(descriptor), attempt)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn read(descriptor: c_int, into: *mut u8, len: usize) -> Length {
+    if into.is_null() || kind_of(descriptor) != Some(Kind::Umad) {
+        // SAFETY: the next function takes the same.
+        return unsafe { call_next!(read(descriptor: c_int, into: *mut u8, len: usize) -> Length) };
+    }
+    // SAFETY: the descriptor is open, and the caller has that much room, which only the kernel touches.
+    let (channel, into) =
+        unsafe { (BorrowedFd::borrow_raw(descriptor), std::slice::from_raw_parts_mut(into, len)) };
+    answer_patiently(|| Ok(descriptor), || umad::read(channel, into))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C-unwind" fn ioctl(descriptor: c_int, request: usize, argument: *mut u8) -> Flag {
+    // SAFETY: the next function takes the same, and ours asks no more of them.
+    unsafe {
+        if umad::is_own_request(request) && kind_of(descriptor) == Some(Kind::Umad) {
+            return without_cancellation(|| {
+                answer(|| umad::ioctl(BorrowedFd::borrow_raw(descriptor), request, argument))
+            });
+        }
+        call_next!(ioctl(descriptor: c_int, request: usize, argument: *mut u8) -> Flag)
+    }
 }
 
 /// The kernel also lists its devices over netlink. Without that, libraries look in sysfs.

@@ -15,8 +15,11 @@ mod lock;
 mod handle;
 mod wait;
 
+mod channel;
 mod context;
+
 mod rdma_cm;
+mod umad;
 
 mod mr;
 mod query;

@@ -9,25 +9,37 @@ use crate::errno::{EAGAIN, Errno, Reply, Result, answer, require};
 unsafe extern "C-unwind" {
     /// A thread that is cancelled in it unwinds.
     fn poll(descriptors: *mut libc::pollfd, count: libc::nfds_t, timeout: c_int) -> c_int;
+    safe fn pthread_setcancelstate(state: c_int, before: &mut c_int) -> c_int;
 }
 
-/// Like [`answer`], and tries again whenever `descriptor` is readable while `attempt` gives `EAGAIN`. The wait lies
-/// outside [`answer`], where a cancellation would be caught, which aborts the process.
+/// Closing a file is a point of cancellation, and one that came inside [`answer`] would abort the process.
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    const DISABLE: c_int = 1;
+    let mut before = 0;
+    pthread_setcancelstate(DISABLE, &mut before);
+    let value = work();
+    pthread_setcancelstate(before, &mut 0);
+    value
+}
+
+/// Like [`answer`], and tries again whenever `descriptor` is readable while `attempt` gives `EAGAIN`. Only the wait can be cancelled.
 pub fn answer_patiently<R: Reply>(
     descriptor: impl Fn() -> Result<c_int>,
     mut attempt: impl FnMut() -> Result<R::Value>,
 ) -> R {
     loop {
         let mut awaited = None;
-        let reply = answer(|| {
-            let outcome = attempt();
-            if matches!(outcome, Err(EAGAIN)) {
-                let fd = descriptor()?;
-                // SAFETY: it only reads the descriptor's flags.
-                require(unsafe { libc::fcntl(fd, libc::F_GETFL) } & libc::O_NONBLOCK == 0, EAGAIN)?;
-                awaited = Some(libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
-            }
-            outcome
+        let reply = without_cancellation(|| {
+            answer(|| {
+                let outcome = attempt();
+                if matches!(outcome, Err(EAGAIN)) {
+                    let fd = descriptor()?;
+                    // SAFETY: it only reads the descriptor's flags.
+                    require(unsafe { libc::fcntl(fd, libc::F_GETFL) } & libc::O_NONBLOCK == 0, EAGAIN)?;
+                    awaited = Some(libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+                }
+                outcome
+            })
         });
         let Some(mut awaited) = awaited else { return reply };
         // SAFETY: that is one `pollfd`.

@@ -8,11 +8,16 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 pub enum PortSpace {
     /// `RDMA_PS_TCP`, for RC.
     Tcp = 0x106,
+    /// `RDMA_PS_UDP`, for datagrams.
+    Udp = 0x111,
     /// `RDMA_PS_IB`, for any transport. XRC needs it.
     Ib = 0x13f,
 }
 
 impl PortSpace {
+    /// The Q_Key of librdmacm's datagrams.
+    pub const QKEY: u32 = 0x0123_4567;
+
     /// The service that a port number stands for.
     pub fn service(self, port: u16) -> u64 {
         (self as u64) << 16 | u64::from(port)

@@ -100,7 +100,6 @@ pub(crate) const ACK_DELAY: u8 = 15;
 pub(crate) mod reason {
     pub const NO_RESOURCES: u16 = 3;
     pub const TIMEOUT: u16 = 4;
-    pub const UNKNOWN_CONNECTION: u16 = 6;
     pub const UNKNOWN_SERVICE: u16 = 8;
     pub const BAD_TRANSPORT: u16 = 9;
     pub const STALE_CONNECTION: u16 = 10;
@@ -226,6 +225,7 @@ fn parse_request(bytes: &Bytes) -> Result<Body, u16> {
     let path = PathRecord {
         destination: LOCAL_GID.gid(bytes),
         source: REMOTE_GID.gid(bytes),
+        source_index: 0,
         destination_lid: LOCAL_LID.get(bytes),
         source_lid: REMOTE_LID.get(bytes),
         flow_label: FLOW_LABEL.get(bytes),

@@ -1,13 +1,14 @@
 //! The connection manager (CM): how two hosts connect RC or XRC QPs with no other network between them.
 //!
 //! A message is sent up to 16 times, about a second apart. A port has at most 4096 connections, and 128 requests wait
-//! for a listener; later ones are rejected. There are no alternate paths, and no UC or datagram services.
+//! for a listener; later ones are rejected. There are no alternate paths, and no UC.
 //!
 //! The example `cm_connect` shows both ends, and `stock_peer` talks to `librdmacm`'s programs.
 
 pub(crate) mod exchange;
 mod handles;
 mod ip;
+mod lookup;
 pub(crate) mod message;
 pub(crate) mod sidr;
 pub(crate) mod table;
@@ -24,15 +25,14 @@ use handles::{Handle, check_data, silence};
 pub use ip::{IpHeader, PortSpace};
 pub use message::Transport;
 use message::{Offer, REQUEST_DATA, Terms};
-use mlx4_vfio::{Device, Mad, Port, QpAttributes, QueuePair};
+use mlx4_vfio::{Device, Port, QpAttributes, QueuePair};
 use table::Table;
 
 use crate::error::{Error, Result};
 use crate::sa::PathRecord;
 use crate::service::Service;
-use crate::wire;
 
-/// One port's connection manager. Clones share it, and a port can have only one.
+/// One port's connection manager. Clones share it, and a process can have only one for a port.
 #[derive(Clone)]
 pub struct ConnectionManager {
     service: Arc<Service<Table>>,
@@ -62,12 +62,14 @@ impl ConnectionManager {
     /// Takes the requests for `service`, which is any number that both ends know: see [`PortSpace`].
     ///
     /// # Errors
-    /// [`Invalid`](Error::Invalid) if the service has a listener.
+    /// [`Invalid`](Error::Invalid) if the service has a listener, and [`Driver`](Error::Driver) if it has one in another process.
     pub fn listen(&self, service: u64) -> Result<Listener> {
+        self.service.class().claim_service(service, true)?;
         self.service.with(|table, _| match table.backlogs.entry(service) {
             Entry::Occupied(_) => Err(Error::Invalid(format!("service {service:#x} already has a listener"))),
             Entry::Vacant(place) => {
                 place.insert_entry(Default::default());
+                table.lookups.backlogs.entry(service).or_default();
                 Ok(())
             }
         })?;
@@ -94,8 +96,7 @@ impl ConnectionManager {
     ) -> Result<Attempt> {
         check_data(private_data, REQUEST_DATA)?;
         let terms = Terms::new(service, path, wishes.retries);
-        let peer = Mad::to(path.destination_lid, wire::header(message::CLASS, 0, 0, 0));
-        let peer = peer.service_level(path.service_level).pkey_index(self.port.find_pkey(path.pkey)?);
+        let peer = path.datagram(&self.port, message::CLASS)?;
         let offer = self.offer(Q::TRANSPORT, qp, &wishes, private_data);
         let id = self.service.with(|table, context| table.request(context.now, terms, offer, peer))?;
         Ok(Attempt { handle: Some(Handle { manager: self.clone(), id }), wishes })
@@ -186,7 +187,10 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
+        // It fails only with the card.
+        drop(self.manager.service.class().claim_service(self.service, false));
         self.manager.service.with(|table, context| {
+            table.lookups.backlogs.remove(&self.service);
             table
                 .backlogs
                 .remove(&self.service)

@@ -1,8 +1,11 @@
 //! Service ID resolution (SIDR): asking which datagram QP serves a service (InfiniBand, volume 1, section 12.11).
 
-use mlx4_vfio::MadHeader;
+use std::collections::{HashMap, VecDeque};
+
+use mlx4_vfio::{Mad, MadHeader};
 
 use super::message::{CLASS, SEND, field, set_tail, tail};
+use crate::service::Context;
 use crate::wire::{self, Bytes, Field};
 
 pub(crate) const REQUEST_DATA: usize = 216;
@@ -49,6 +52,11 @@ pub(crate) struct Message {
 }
 
 impl Message {
+    pub(crate) fn request(service: u64, pkey: u16, private_data: Vec<u8>) -> Self {
+        let id = fastrand::u32(1..);
+        Self { transaction: id.into(), id, service, body: Body::Request { pkey }, private_data }
+    }
+
     pub(crate) fn parse(bytes: &Bytes) -> Option<Self> {
         let MadHeader { attribute, method, transaction, .. } = MadHeader::of(bytes);
         let (service, body, data) = match (method == SEND).then_some(attribute)? {
@@ -90,6 +98,31 @@ impl Message {
     /// The answer to this request.
     pub(crate) fn reply(&self, status: u8, qpn: u32, qkey: u32, private_data: &[u8]) -> Bytes {
         Self { body: Body::Reply { status, qpn, qkey }, private_data: private_data.into(), ..*self }.encode()
+    }
+}
+
+/// A connection manager's part in it.
+#[derive(Default)]
+pub(super) struct Lookups {
+    /// Ours, by their ids, each with its reply once that has come.
+    pub(super) asked: HashMap<u32, (Mad, Option<Body>)>,
+    /// Those that wait for each service's listener.
+    pub(super) backlogs: HashMap<u64, VecDeque<(Mad, Message)>>,
+}
+
+impl Lookups {
+    pub(super) fn receive(&mut self, context: &mut Context, mad: &Mad, message: Message) {
+        const BACKLOG: usize = 128;
+        let is_same = |(old, request): &(Mad, Message)| old.has_peer_of(mad) && request.id == message.id;
+        match (&message.body, self.backlogs.get_mut(&message.service)) {
+            (Body::Reply { .. }, _) => {
+                let asked = self.asked.get_mut(&message.id).filter(|(request, _)| request.has_peer_of(mad));
+                asked.map(|(_, reply)| reply.get_or_insert(message.body));
+            }
+            (_, None) => context.send(mad.reply(message.reply(status::UNSUPPORTED, 0, 0, &[]))),
+            (_, Some(backlog)) if backlog.len() == BACKLOG || backlog.iter().any(is_same) => {}
+            (_, Some(backlog)) => backlog.push_back((mad.clone(), message)),
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use mlx4_vfio::{Mad, Qpn};
 
 use super::exchange::{Exchange, Phase, time};
 use super::message::{Body, Message, Offer, Step, Terms, reason};
+use super::sidr::{self, Lookups};
 use crate::error::{Error, Result};
 use crate::service::{Context, Protocol};
 
@@ -15,16 +16,19 @@ pub(crate) const MOST_CONNECTIONS: usize = 4096;
 /// Requests that wait for one listener.
 pub(crate) const BACKLOG: usize = 128;
 
+const PERMISSIVE_LID: u16 = 0xffff;
+
 pub(crate) struct Table {
     guid: u64,
     pub(crate) exchanges: HashMap<u32, Exchange>,
     /// By service.
     pub(crate) backlogs: HashMap<u64, VecDeque<u32>>,
+    pub(super) lookups: Lookups,
 }
 
 impl Table {
     pub(crate) fn new(guid: u64) -> Self {
-        Self { guid, exchanges: HashMap::new(), backlogs: HashMap::new() }
+        Self { guid, exchanges: HashMap::new(), backlogs: HashMap::new(), lookups: Lookups::default() }
     }
 
     /// Numbers are random, so that a peer cannot guess another's, nor meet one from before a restart.
@@ -66,7 +70,7 @@ impl Table {
         let is_same_qp = |theirs: &Offer| (theirs.guid, theirs.qpn) == (offer.guid, offer.qpn);
         let is_stale = |old: &&mut Exchange| {
             matches!(old.phase, Phase::Established | Phase::Disconnecting)
-                && old.last.lid == mad.lid
+                && old.last.has_peer_of(mad)
                 && old.theirs.as_ref().is_some_and(is_same_qp)
         };
         if let Some(old) = self.exchanges.values_mut().find(is_stale) {
@@ -76,17 +80,25 @@ impl Table {
         } else if self.backlogs.get(&terms.service).ok_or(reason::UNKNOWN_SERVICE)?.len() >= BACKLOG {
             return Err(reason::NO_RESOURCES);
         }
-        // A peer behind a router does not know the LID that it comes from.
-        terms.path.destination_lid = mad.lid;
+        // A peer behind a router knows neither of the LIDs on this subnet.
+        let path = &mut terms.path;
+        path.destination_lid = mad.lid;
+        if path.source_lid == PERMISSIVE_LID {
+            path.source_lid = mad.path_bits.into();
+        }
+        if let Some(route) = mad.global_route {
+            (path.destination, path.source_index, path.hop_limit) =
+                (route.gid, route.source_index, path.hop_limit.max(1));
+        }
         let (id, exchange) = self.add(context.now, terms, mad.clone()).ok_or(reason::NO_RESOURCES)?;
         exchange.take_request(message, offer);
         self.backlogs.entry(terms.service).or_default().push_back(id);
         Ok(())
     }
 
-    fn find(&mut self, lid: u16, message: &Message) -> Option<&mut Exchange> {
+    fn find(&mut self, mad: &Mad, message: &Message) -> Option<&mut Exchange> {
         let is_theirs = |exchange: &&mut Exchange| {
-            exchange.last.lid == lid
+            exchange.last.has_peer_of(mad)
                 && (exchange.their_id == message.sender || exchange.phase == Phase::Requesting)
         };
         match message.body {
@@ -101,6 +113,9 @@ impl Table {
 
 impl Protocol for Table {
     fn receive(&mut self, context: &mut Context, mad: &Mad) {
+        if let Some(message) = sidr::Message::parse(&mad.bytes) {
+            return self.lookups.receive(context, mad, message);
+        }
         let Some(mut message) = Message::parse(&mad.bytes) else { return };
         if matches!(message.body, Body::Request(..)) {
             message.receiver = 0;
@@ -108,17 +123,19 @@ impl Protocol for Table {
         let (Message { transaction, sender, receiver, .. }, guid) = (message.clone(), self.guid);
         let answer =
             |body| mad.reply(Message { transaction, sender: receiver, receiver: sender, body }.encode());
-        let reject = |step, reason| answer(Body::Reject { step, reason, guid, private_data: Vec::new() });
         // Even for a connection that we have forgotten: our first answer may have been lost.
         if matches!(message.body, Body::Disconnect(_)) {
             context.send(answer(Body::Disconnected));
         }
-        if let Some(exchange) = self.find(mad.lid, &message) {
+        if let Some(exchange) = self.find(mad, &message) {
             exchange.receive(context, message);
-        } else if matches!(message.body, Body::Reply(_)) {
-            context.send(reject(Step::Reply, reason::UNKNOWN_CONNECTION));
         } else if let Err(reason) = self.admit(context, mad, &message) {
-            context.send(reject(Step::Request, reason));
+            context.send(answer(Body::Reject {
+                step: Step::Request,
+                reason,
+                guid,
+                private_data: Vec::new(),
+            }));
         }
     }
 

@@ -21,6 +21,7 @@ fn terms() -> Terms {
     let path = PathRecord {
         destination: Gid([2; 16]),
         source: Gid([1; 16]),
+        source_index: 0,
         destination_lid: 2,
         source_lid: 1,
         flow_label: 0xabcde,
@@ -182,6 +183,21 @@ fn a_restarted_peer_is_told_of_its_stale_connection() {
         Some(Failure::Rejected(reason::STALE_CONNECTION, _))
     ));
     assert_eq!(pair.exchanges(SERVER)[0].phase, Phase::Closed);
+}
+
+#[test]
+fn a_connection_in_time_wait_is_not_stale() {
+    let mut pair = Pair::new();
+    pair.call(0x10);
+    pair.run(2, true);
+    let (table, context) = &mut pair.0[SERVER];
+    table.exchanges.values_mut().for_each(|exchange| {
+        (exchange.phase, exchange.due) = (Phase::TimeWait, context.now + Duration::from_secs(60))
+    });
+    pair.0[CLIENT].0 = Table::new(1);
+    pair.call(0x10);
+    pair.run(2, true);
+    assert_eq!(pair.exchanges(CLIENT)[0].phase, Phase::Established);
 }
 
 #[test]

@@ -1,8 +1,9 @@
 //! IPoIB's link addresses, and the groups that stand for IP's (RFC 4391, sections 4 and 9.1.1).
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr};
 
+use mlx4_vfio::discovery::{self, LinkAddress as _};
 use mlx4_vfio::{Gid, Qpn};
 
 /// What a neighbour's MAC is to Ethernet. It prints as `ip link` shows one.
@@ -20,18 +21,25 @@ pub struct LinkAddress {
 const CONNECTABLE: u8 = 0x80;
 
 impl LinkAddress {
-    pub(super) const BYTES: usize = 20;
+    /// That of an interface that takes only datagrams.
+    pub fn new(qpn: Qpn, gid: Gid) -> Self {
+        Self { is_connectable: false, qpn, gid }
+    }
+}
 
-    pub(super) fn encode(&self) -> [u8; Self::BYTES] {
-        let mut bytes = [0; _];
+impl discovery::LinkAddress for LinkAddress {
+    const HARDWARE_TYPE: u8 = 32;
+    const BYTES: usize = 20;
+
+    fn encode(&self) -> Vec<u8> {
+        let mut bytes = vec![0; Self::BYTES];
         bytes[..4].copy_from_slice(&self.qpn.get().to_be_bytes());
         bytes[4..].copy_from_slice(&self.gid.0);
         bytes[0] = if self.is_connectable { CONNECTABLE } else { 0 };
         bytes
     }
 
-    /// `None` unless it is one interface's.
-    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
+    fn parse(bytes: &[u8]) -> Option<Self> {
         let (&[flags, a, b, c], gid) = bytes.split_first_chunk()?;
         let (qpn, gid) = (Qpn::new(u32::from_be_bytes([0, a, b, c])).ok()?, Gid(gid.try_into().ok()?));
         let is_unicast = qpn.get() > 1 && qpn != Qpn::MULTICAST && !gid.is_multicast();
@@ -41,7 +49,7 @@ impl LinkAddress {
 
 impl fmt::Display for LinkAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.encode().map(|byte| format!("{byte:02x}")).join(":"))
+        f.pad(&self.encode().iter().map(|byte| format!("{byte:02x}")).collect::<Vec<_>>().join(":"))
     }
 }
 
@@ -53,9 +61,4 @@ pub(crate) fn group_of(address: IpAddr, pkey: u16) -> Gid {
         IpAddr::V6(address) => (0x601b, address.to_bits() & ((1 << 80) - 1)),
     };
     Gid((0xff12 << 112 | signature << 96 | u128::from(pkey) << 80 | rest).to_be_bytes())
-}
-
-/// Where IPv6 asks for the owner of `address`.
-pub(super) fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
-    Ipv6Addr::from_bits(0xff02 << 112 | 0x1_ff00_0000 | address.to_bits() & 0xff_ffff)
 }

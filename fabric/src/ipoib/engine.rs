@@ -5,20 +5,20 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
+use mlx4_vfio::discovery::{Message, Neighbours, Packet, solicited_node};
 use mlx4_vfio::{
     Completion, CompletionQueue, Device, Event, EventStream, Gid, Grh, Notify, Operation, ProtectionDomain,
     Qpn, QueuePair,
 };
 use rustix::event::{PollFd, PollFlags, poll};
 
-use super::address::{LinkAddress, group_of, solicited_node};
+use super::address::{LinkAddress, group_of};
 use super::buffers::SendBuffers;
 use super::connected::{self, Connections, Offer};
 use super::datagrams::{self, Datagrams};
 use super::fabric::{Groups, Paths};
 use super::host::{Host, Settings};
-use super::neighbours::Neighbours;
-use super::packet::{self, ALL_NODES, Discovery, Frame, HEADER};
+use super::packet::{self, Frame, HEADER};
 use super::{Config, Counters};
 use crate::error::{Error, Result};
 use crate::sa::{GroupRecord, SubnetAdmin};
@@ -60,9 +60,11 @@ pub(super) struct Link {
     epoch: u64,
     paths: Paths,
     groups: Groups,
-    neighbours: Neighbours,
+    /// Its times count from `started`.
+    neighbours: Neighbours<LinkAddress>,
     waiting: VecDeque<Waiting>,
     settings: Settings,
+    started: Instant,
     now: Instant,
     tended: Instant,
     refresh_at: Instant,
@@ -71,7 +73,6 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn new(device: &Device, admin: &SubnetAdmin, config: &Config) -> Result<Self> {
         let (port, pkey, now) = (admin.port(), config.pkey, Instant::now());
-        port.find_pkey(pkey)?;
         let (epoch, events) = (admin.epoch(), device.event_stream()?);
         let groups = Groups::new(admin, admin.join(config.broadcast_join())?);
         let (room, frame) =
@@ -103,6 +104,7 @@ impl Link {
             neighbours: Neighbours::default(),
             waiting: VecDeque::new(),
             settings: Settings::default(),
+            started: now,
             now,
             tended: now,
             refresh_at: now,
@@ -188,7 +190,7 @@ impl Link {
         let epoch = self.admin.epoch();
         if epoch != self.epoch || before != self.groups.broadcast {
             self.paths.doubt(now);
-            self.neighbours.doubt(now);
+            self.neighbours.doubt(now - self.started);
             match self.datagrams.follow(self.admin.port(), &self.groups.broadcast, &mut self.buffers) {
                 Ok(()) => self.epoch = epoch,
                 Err(error) => log::warn!("{error}"),
@@ -290,15 +292,19 @@ impl Link {
     }
 
     fn resolve(&mut self, host: &impl Host, hop: IpAddr, source: IpAddr) -> Result<Option<LinkAddress>> {
-        let (link, asks) = self.neighbours.look_up(hop, self.now);
+        let (link, asks) = self.neighbours.look_up(hop, self.now - self.started);
         if asks {
             self.refresh_soon();
             // A packet that the host only forwards is not from an address of ours.
             let mut ours =
                 self.settings.addresses.iter().copied().filter(|address| address.is_ipv4() == hop.is_ipv4());
             let source = ours.clone().find(|&address| address == source).or(ours.next()).unwrap_or(source);
-            if let Some((frame, group)) = packet::question(self.own, source, hop) {
-                self.send(host, Target::Ip { hop: group, source }, &frame)?;
+            if let Some(question) = Packet::question(self.own, source, hop) {
+                self.send(
+                    host,
+                    Target::Ip { hop: question.destination, source },
+                    &packet::frame_of(&question),
+                )?;
             }
         }
         Ok(link)
@@ -362,21 +368,13 @@ impl Link {
         discovery.map_or(Ok(()), |message| self.discover(host, message))
     }
 
-    fn discover(&mut self, host: &impl Host, message: Discovery) -> Result<()> {
-        let (speaker, link, target) = match message {
-            Discovery::Question { target, asker, link } => (asker, link, Some(target)),
-            Discovery::Answer { owner, link } => (owner, link, None),
+    fn discover(&mut self, host: &impl Host, message: Message<LinkAddress>) -> Result<()> {
+        let ours = message.target.filter(|target| self.settings.addresses.contains(target));
+        self.neighbours.learn(&message, ours.is_some(), self.now - self.started);
+        let Some((source, answer)) = ours.and_then(|ours| Some((ours, message.answer(self.own)?))) else {
+            return Ok(());
         };
-        let ours = target.filter(|target| self.settings.addresses.contains(target));
-        link.into_iter().for_each(|link| self.neighbours.learn(speaker, link, ours.is_some(), self.now));
-        let Some(ours) = ours else { return Ok(()) };
-        let back = match link {
-            Some(link) => Target::Link(link),
-            None => Target::Ip {
-                hop: if speaker.is_unspecified() { ALL_NODES.into() } else { speaker },
-                source: ours,
-            },
-        };
-        packet::answer(self.own, ours, speaker, link).map_or(Ok(()), |frame| self.send(host, back, &frame))
+        let back = message.link.map_or(Target::Ip { hop: answer.destination, source }, Target::Link);
+        self.send(host, back, &packet::frame_of(&answer))
     }
 }

@@ -4,8 +4,8 @@
 //! to 4096 neighbours and as many paths, 128 groups, and 128 connections in each direction. Up to 256 packets wait
 //! for one of those, for 3 s.
 //!
-//! It reads the host's addresses, groups and main routing table about once a second, in the network namespace
-//! where it was started. So start it there, and do not move it.
+//! It reads the host's addresses, groups and main routing table about once a second, in whichever network namespace
+//! has the interface.
 
 mod address;
 mod buffers;
@@ -14,7 +14,6 @@ mod datagrams;
 mod engine;
 mod fabric;
 mod host;
-mod neighbours;
 mod packet;
 #[cfg(test)]
 mod tests;
@@ -28,14 +27,16 @@ use std::time::{Duration, Instant};
 pub use address::LinkAddress;
 pub(crate) use address::group_of;
 use engine::Link;
-use host::{Host, Tun};
+use host::Host;
 pub use ipnet::IpNet;
 use mlx4_vfio::{Device, Gid};
+use tun_rs::SyncDevice;
 
 use crate::cm::ConnectionManager;
 use crate::error::{Error, Result};
 use crate::sa::{DEFAULT_PKEY, GroupRecord, Join, Membership, SubnetAdmin};
 use crate::service::{Worker, lock};
+use crate::tun;
 
 /// What an [`Interface`] is to be.
 #[derive(Clone, Debug)]
@@ -104,22 +105,29 @@ pub struct Counters {
     pub connections: usize,
 }
 
-/// An interface that the host has, and that waits for its port to get into the broadcast group. The join is tried until
-/// it succeeds, and the process may give up its privileges meanwhile.
-pub(crate) struct Nascent {
+/// An interface that the host has, and that waits for its port to get into the broadcast group. As in Linux, the join is
+/// tried until it succeeds. The process may give up its privileges meanwhile.
+pub struct Joining {
     admin: SubnetAdmin,
     config: Config,
     membership: Membership,
-    tun: Tun,
+    tun: SyncDevice,
     name: String,
 }
 
-impl Nascent {
+impl Joining {
     /// That of a broadcast group with the usual 2 KiB.
-    const MTU: u16 = 2044;
+    const DATAGRAM_MTU: u16 = 2044;
 
-    pub(crate) fn new(admin: &SubnetAdmin, config: Config) -> Result<Self> {
-        let (tun, name) = Tun::create(&config.name, Self::MTU, &config.addresses)?;
+    /// Creates the interface, and starts to join on `admin`'s port, which need not be ACTIVE yet.
+    ///
+    /// # Errors
+    /// [`Invalid`](Error::Invalid) for a bad name, [`Driver`](Error::Driver) if the port is not in the partition, and
+    /// [`Io`](Error::Io) without the right to create interfaces.
+    pub fn new(admin: &SubnetAdmin, config: Config) -> Result<Self> {
+        admin.port().find_pkey(config.pkey)?;
+        let mtu = config.manager.as_ref().map_or(Self::DATAGRAM_MTU, |_| connected::MTU);
+        let (tun, name) = tun::create(&config.name, mtu, &config.addresses, None)?;
         Ok(Self {
             admin: admin.clone(),
             membership: admin.start_join(config.broadcast_join())?,
@@ -129,16 +137,36 @@ impl Nascent {
         })
     }
 
-    pub(crate) fn is_ready(&self) -> bool {
-        matches!(self.membership.wait(Duration::ZERO), Ok(Some(_)))
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
-    pub(crate) fn start(self, device: &Device) -> Result<Interface> {
+    /// Whether the port is in the group.
+    ///
+    /// # Errors
+    /// Why the last try failed, as for [`Membership::wait`]. Another follows.
+    pub fn is_ready(&self) -> Result<bool> {
+        self.membership.wait(Duration::ZERO).map(|group| group.is_some())
+    }
+
+    /// Lets it carry packets. Unless it [is ready](Joining::is_ready), this waits for the outcome of one try.
+    ///
+    /// # Errors
+    /// Those of [`SubnetAdmin::join`], and [`Driver`](Error::Driver) if the queues cannot be made.
+    pub fn finish(self, device: &Device) -> Result<Interface> {
         let link = Link::new(device, &self.admin, &self.config)?;
-        if link.mtu() != Self::MTU {
-            self.tun.set_mtu(link.mtu()).unwrap_or_else(|error| log::warn!("{}: {error}", self.name));
+        if self.config.manager.is_none() && link.mtu() != Self::DATAGRAM_MTU {
+            let failed = |error| log::warn!("{} cannot get the MTU {}: {error}", self.name, link.mtu());
+            self.tun.set_mtu(link.mtu()).unwrap_or_else(failed);
         }
         Interface::run(self.name, link, self.tun)
+    }
+}
+
+impl fmt::Debug for Joining {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Joining").field("name", &self.name).finish_non_exhaustive()
     }
 }
 
@@ -161,21 +189,9 @@ impl Interface {
     /// Joins the partition's broadcast group on `admin`'s port, which must be ACTIVE, and creates the interface.
     ///
     /// # Errors
-    /// Those of [`SubnetAdmin::join`]; [`Driver`](Error::Driver) if the port is not in the partition, or the queues
-    /// cannot be made; and [`Io`](Error::Io) without the right to create interfaces.
+    /// Those of [`Joining::new`] and [`Joining::finish`].
     pub fn start(device: &Device, admin: &SubnetAdmin, config: Config) -> Result<Self> {
-        const LONGEST_NAME: usize = 15;
-        if !(1..=LONGEST_NAME).contains(&config.name.len())
-            || config.name.contains(['/', ':', ' ', '\t', '\n'])
-        {
-            return Err(Error::Invalid(format!(
-                "{:?} cannot name an interface: use 1 to {LONGEST_NAME} bytes, without spaces, / or :",
-                config.name
-            )));
-        }
-        let link = Link::new(device, admin, &config)?;
-        let (tun, name) = Tun::create(&config.name, link.mtu(), &config.addresses)?;
-        Self::run(name, link, tun)
+        Joining::new(admin, config)?.finish(device)
     }
 
     fn run(name: String, mut link: Link, host: impl Host) -> Result<Self> {

@@ -10,13 +10,8 @@ use rustix::net::AddressFamily;
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::sa::PathRecord;
-
-pub(super) type Outcome<T = ()> = Result<T, Errno>;
-
-pub(super) fn require(holds: bool, otherwise: Errno) -> Outcome {
-    if holds { Ok(()) } else { Err(otherwise) }
-}
+use crate::channel::Outcome;
+use crate::sa::{EXACTLY, PathRecord};
 
 pub(super) mod command {
     pub const CREATE_ID: u32 = 0;
@@ -184,20 +179,23 @@ impl Event {
 impl AhAttr {
     pub(super) fn new(port_num: u8, dlid: u16, sl: u8, static_rate: u8, route: Option<GlobalRoute>) -> Self {
         let local = Self { port_num, dlid, sl, static_rate, ..Self::new_zeroed() };
-        route.map_or(local, |GlobalRoute { gid, flow_label, hop_limit, traffic_class, .. }| Self {
-            dgid: gid.0,
-            flow_label,
-            hop_limit,
-            traffic_class,
-            is_global: 1,
-            ..local
-        })
+        route.map_or(
+            local,
+            |GlobalRoute { gid, source_index, flow_label, hop_limit, traffic_class, .. }| Self {
+                dgid: gid.0,
+                flow_label,
+                hop_limit,
+                traffic_class,
+                sgid_index: source_index,
+                is_global: 1,
+                ..local
+            },
+        )
     }
 }
 
 impl From<&PathRecord> for PathRec {
     fn from(path: &PathRecord) -> Self {
-        const EXACTLY: u8 = 2;
         Self {
             dgid: path.destination.0,
             sgid: path.source.0,

@@ -7,22 +7,19 @@ use mlx4_vfio::Qpn;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::abi::{self, ConnParam, Event, Outcome, command::*, event, port_space, qp_type, require};
-use super::core::{Core, Group, free_number};
+use super::abi::{self, ConnParam, Event, command::*, event, port_space, qp_type};
+use super::core::{Core, Group, Member, free_number};
 use super::id::{Id, Stage, Told};
 use super::network::errno;
+use crate::channel::{Outcome, read, require};
 use crate::cm::exchange::{Exchange, Phase};
 use crate::cm::message::{self, Offer, Terms, reason};
 use crate::cm::{IpHeader, Transport, sidr};
 use crate::ipoib::group_of;
-use crate::sa::{DEFAULT_PKEY, Join};
+use crate::sa::{DEFAULT_PKEY, Join, Membership};
 
 /// Linux's default, and its limit.
 const BACKLOG: u32 = 1024;
-
-fn read<T: FromBytes>(bytes: &[u8]) -> Outcome<T> {
-    T::read_from_prefix(bytes).map(|(value, _)| value).or(Err(Errno::INVAL))
-}
 
 fn respond(response: impl IntoBytes + Immutable) -> Vec<u8> {
     response.as_bytes().into()
@@ -143,8 +140,7 @@ impl Core {
         const ACK_TIMEOUT: u32 = 3;
         let (id, is_on) = (self.id(number)?, option.value != [0; _]);
         match (option.level, option.name, option.len, &id.stage) {
-            // Only an administrator with a QoS policy would act on it.
-            (OF_THE_ID, TOS, 1, _) => {}
+            (OF_THE_ID, TOS, 1, _) => id.type_of_service = option.value[0],
             (OF_THE_ID, REUSEADDR, 4, Stage::Listening { .. }) => return Err(Errno::INVAL),
             (OF_THE_ID, REUSEADDR, 4, _) => id.reuses_address = is_on,
             (OF_THE_ID, AFONLY, 4, Stage::Idle | Stage::Bound) => id.has_one_family = is_on,
@@ -165,7 +161,8 @@ impl Core {
         if id.names_card {
             (route.node_guid, route.port_num) = (network.guid.into(), network.port.number());
             let [first, _] = &mut route.paths;
-            (first.sgid, first.pkey) = (network.port.gid(0).map_err(errno)?.0, DEFAULT_PKEY.into());
+            (first.sgid, first.pkey) =
+                (network.gid_of(id.source.ok_or(Errno::INVAL)?.ip())?.0, DEFAULT_PKEY.into());
             first.dgid = id.peer.map_or([0; _], |peer| peer.0);
             id.path.iter().for_each(|path| (*first, route.num_paths) = (path.into(), 1));
         }
@@ -180,6 +177,7 @@ impl Core {
         let source = id.source.filter(|_| matches!(id.stage, Stage::Bound)).ok_or(Errno::INVAL)?;
         let service = id.service(source);
         self.check_port(number, source, false)?;
+        self.network.class.claim_service(service, true).or(Err(Errno::ADDRINUSE))?;
         self.table.backlogs.entry(service).or_default();
         let (id, room) = (self.id(number)?, if (1..BACKLOG).contains(&backlog) { backlog } else { BACKLOG });
         (id.stage, id.reuses_address) = (Stage::Listening { room }, false);
@@ -212,8 +210,10 @@ impl Core {
     fn resolve_route(&mut self, number: u32) -> Outcome {
         let (id, network) = (self.ids.get_mut(&number).ok_or(Errno::NOENT)?, &self.network);
         let peer = id.peer.filter(|_| matches!(id.stage, Stage::HasAddress)).ok_or(Errno::INVAL)?;
-        if peer == network.port.gid(0).map_err(errno)? {
-            (id.path, id.stage) = (Some(network.direct_path(peer, None)?), Stage::HasRoute);
+        if let Some(mut path) = network.direct_path(id.source.ok_or(Errno::INVAL)?.ip(), peer)? {
+            // On InfiniBand only an administrator with a QoS policy would act on it.
+            path.traffic_class = if network.is_ethernet() { id.type_of_service } else { 0 };
+            (id.path, id.stage) = (Some(path), Stage::HasRoute);
             self.raise(number, Event::new(event::ROUTE_RESOLVED));
         } else {
             id.stage = Stage::FindingRoute(network.admin()?.start_path(peer, DEFAULT_PKEY).map_err(errno)?);
@@ -258,12 +258,19 @@ impl Core {
         let private_data = IpHeader { source, destination: destination.ip() }.encode(param.data());
         let most = if id.is_datagram() { sidr::REQUEST_DATA } else { message::REQUEST_DATA };
         require(param.valid != 0 && private_data.len() <= most, Errno::INVAL)?;
-        let (service, peer, now) = (id.service(destination), self.network.peer(&path)?, self.context.now);
+        let (service, peer, now) = (
+            id.service(destination),
+            path.datagram(&self.network.port, message::CLASS).map_err(errno)?,
+            self.context.now,
+        );
         self.id(number)?.stage = if id.is_datagram() {
-            let (id, body) = (fastrand::u32(1..), sidr::Body::Request { pkey: path.pkey });
-            let request = peer
-                .reply(sidr::Message { transaction: id.into(), id, service, body, private_data }.encode());
-            Stage::Asking { request: request.into(), id, due: now, repetitions: message::REPETITIONS + 1 }
+            let message = sidr::Message::request(service, path.pkey, private_data);
+            Stage::Asking {
+                request: peer.reply(message.encode()).into(),
+                id: message.id,
+                due: now,
+                repetitions: message::REPETITIONS + 1,
+            }
         } else {
             let (terms, offer) =
                 (Terms::new(service, path, param.retry_count), self.offer(id, param, private_data)?);
@@ -332,6 +339,17 @@ impl Core {
     fn join(&mut self, number: u32, uid: u64, address: IpAddr) -> Outcome<u32> {
         let (id, network) = (self.ids.get(&number).ok_or(Errno::NOENT)?, &self.network);
         require(id.is_datagram() && id.names_card && address.is_multicast(), Errno::INVAL)?;
+        let membership = match id.source.filter(|_| network.is_ethernet()) {
+            Some(source) => Member::Ethernet(network.ethernet_group(source.ip(), address)?),
+            None => Member::InfiniBand(self.join_on_infiniband(id, address)?),
+        };
+        let group = free_number(&self.groups)?;
+        self.groups.insert(group, Group { id: number, uid, membership, is_told: false, events_reported: 0 });
+        Ok(group)
+    }
+
+    fn join_on_infiniband(&self, id: &Id, address: IpAddr) -> Outcome<Membership> {
+        let network = &self.network;
         let (mut gid, broadcast) = (group_of(address, DEFAULT_PKEY), network.broadcast_group()?);
         if id.space == port_space::UDP {
             // The signature of rdma_cm's groups, in place of IPoIB's.
@@ -342,9 +360,6 @@ impl Core {
             (join, port_space::IPOIB) => join.or_create_like(broadcast),
             (join, _) => join.or_create(id.qkey(network)?),
         };
-        let group = free_number(&self.groups)?;
-        let membership = network.admin()?.start_join(join).map_err(errno)?;
-        self.groups.insert(group, Group { id: number, uid, membership, is_told: false, events_reported: 0 });
-        Ok(group)
+        network.admin()?.start_join(join).map_err(errno)
     }
 }

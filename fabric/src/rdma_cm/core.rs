@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
-use std::time::Instant;
 
 use rustix::io::Errno;
 
-use super::abi::{Event, Outcome, event, require};
+use super::abi::{AhAttr, Event, event};
 use super::id::{Id, Stage};
 use super::network::Network;
+use crate::channel::{Outcome, require};
 use crate::cm::sidr;
 use crate::cm::table::Table;
 use crate::sa::Membership;
@@ -21,11 +21,17 @@ const MOST_IDS: usize = 1 << 14;
 const MOST_EVENTS: usize = 1 << 16;
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 
+pub(super) enum Member {
+    InfiniBand(Membership),
+    /// The way to the group is all that it needs.
+    Ethernet(AhAttr),
+}
+
 /// An id's membership of a multicast group.
 pub(super) struct Group {
     pub(super) id: u32,
     pub(super) uid: u64,
-    pub(super) membership: Membership,
+    pub(super) membership: Member,
     pub(super) is_told: bool,
     pub(super) events_reported: u32,
 }
@@ -59,8 +65,7 @@ pub(super) fn free_number<T>(taken: &BTreeMap<u32, T>) -> Outcome<u32> {
 impl Core {
     pub(super) fn new(network: Network) -> Self {
         let (ids, groups, events, ports) = Default::default();
-        let context = Context { now: Instant::now(), outbox: VecDeque::new() };
-        Self { ids, groups, events, ports, table: Table::new(network.guid), context, network }
+        Self { ids, groups, events, ports, table: Table::new(network.guid), context: Context::new(), network }
     }
 
     pub(super) fn add(&mut self, id: Id) -> Outcome<u32> {
@@ -170,8 +175,11 @@ impl Core {
             if self.holders(service).next().is_none() {
                 self.ports.remove(&service);
             }
-            if !self.holders(service).any(|(_, other)| matches!(other.stage, Stage::Listening { .. })) {
-                self.table.backlogs.remove(&service);
+            let has_listener =
+                self.holders(service).any(|(_, other)| matches!(other.stage, Stage::Listening { .. }));
+            if !has_listener && self.table.backlogs.remove(&service).is_some() {
+                // It fails only with the card.
+                drop(self.network.class.claim_service(service, false));
             }
         }
         match id.stage {

@@ -6,9 +6,10 @@ use std::time::Instant;
 use mlx4_vfio::{Gid, Mad};
 use rustix::io::Errno;
 
-use super::abi::{Outcome, port_space, qp_type};
+use super::abi::{port_space, qp_type};
 use super::network::Network;
-use crate::cm::sidr;
+use crate::channel::Outcome;
+use crate::cm::{PortSpace, sidr};
 use crate::sa::{PathQuery, PathRecord};
 
 pub(super) enum Stage {
@@ -65,6 +66,7 @@ pub(super) struct Id {
     /// On the wildcard of IPv6, it leaves IPv4 to others.
     pub(super) has_one_family: bool,
     pub(super) ack_timeout: Option<u8>,
+    pub(super) type_of_service: u8,
     /// librdmacm waits for as many acknowledgements when it destroys the id.
     pub(super) events_reported: u32,
 }
@@ -87,6 +89,7 @@ impl Id {
             reuses_address: false,
             has_one_family: false,
             ack_timeout: None,
+            type_of_service: 0,
             events_reported: 0,
         }
     }
@@ -102,11 +105,10 @@ impl Id {
 
     /// The key of its datagrams.
     pub(super) fn qkey(&self, network: &Network) -> Outcome<u32> {
-        const RDMA_UDP_QKEY: u32 = 0x0123_4567;
         match self.space {
             port_space::IPOIB => network.broadcast_group().map(|group| group.qkey),
             port_space::TCP => Err(Errno::INVAL),
-            _ => Ok(RDMA_UDP_QKEY),
+            _ => Ok(PortSpace::QKEY),
         }
     }
 }

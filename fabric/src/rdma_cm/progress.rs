@@ -3,17 +3,18 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use mlx4_vfio::{Gid, Mad, Qpn};
+use mlx4_vfio::{Mad, Qpn};
 use rustix::io::Errno;
 use zerocopy::FromZeros;
 
-use super::abi::{self, AhAttr, ConnParam, Event, Outcome, UdParam, event, qp_type, require};
-use super::core::{Core, Waiting};
+use super::abi::{self, AhAttr, ConnParam, Event, UdParam, event, qp_type};
+use super::core::{Core, Member, Waiting};
 use super::id::{Id, Stage, Told};
 use super::network::{Network, errno};
+use crate::channel::{Outcome, require};
 use crate::cm::exchange::{Exchange, Failure, Phase, time};
 use crate::cm::message::{Offer, RESPONSE_TIME, reason};
-use crate::cm::{IpHeader, Transport, sidr};
+use crate::cm::{IpHeader, PortSpace, Transport, sidr};
 use crate::sa::PathRecord;
 use crate::service::{Context, Protocol};
 
@@ -106,8 +107,10 @@ impl Core {
     ) -> Outcome {
         let (IpHeader { source, destination }, data) = IpHeader::parse(private_data).ok_or(Errno::NOENT)?;
         // A listener on loopback is not for other hosts.
-        let is_from_here = self.network.port.query().is_ok_and(|port| port.lid == path.destination_lid);
-        require(self.network.has(destination) || destination.is_loopback() && is_from_here, Errno::NOENT)?;
+        require(
+            self.network.has(destination) || destination.is_loopback() && self.network.is_here(&path),
+            Errno::NOENT,
+        )?;
         let takes = |id: &Id| {
             let has = |own: SocketAddr| {
                 let is_of_its_family = !id.has_one_family || own.is_ipv4() == destination.is_ipv4();
@@ -161,12 +164,11 @@ impl Core {
     }
 
     fn admit_lookup(&mut self, mad: &Mad, request: &sidr::Message) {
-        let is_repeated = |id: &Id| matches!(&id.stage, Stage::Asked(old, same) if (old.lid, same.id) == (mad.lid, request.id));
+        let is_repeated = |id: &Id| matches!(&id.stage, Stage::Asked(old, same) if same.id == request.id && old.has_peer_of(mad));
         if self.ids.values().any(is_repeated) {
             return;
         }
-        // The request has no path, nor the asker's GID.
-        let outcome = self.network.direct_path(Gid([0; _]), Some(mad.lid)).and_then(|path| {
+        let outcome = PathRecord::back(&self.network.port, mad).map_err(errno).and_then(|path| {
             let stage = Stage::Asked(mad.clone().into(), request.clone());
             self.admit((request.service, qp_type::UD, path), &request.private_data, stage, |event, data| {
                 event.with(ud_param(data))
@@ -183,7 +185,7 @@ impl Core {
         let sidr::Body::Reply { status, qpn, qkey } = message.body else {
             return self.admit_lookup(mad, message);
         };
-        let has_asked = |id: &Id| matches!(&id.stage, Stage::Asking { request, id, .. } if (request.lid, *id) == (mad.lid, message.id));
+        let has_asked = |id: &Id| matches!(&id.stage, Stage::Asking { request, id, .. } if *id == message.id && request.has_peer_of(mad));
         let Some((&number, id)) = self.ids.iter_mut().find(|(_, id)| has_asked(id)) else { return };
         id.stage = Stage::Over;
         let param = ud_param(&message.private_data);
@@ -230,19 +232,32 @@ impl Core {
 
     fn tell_of_groups(&mut self) {
         for (&number, group) in self.groups.iter_mut().filter(|(_, group)| !group.is_told) {
-            let Some((outcome, id)) =
-                group.membership.wait(Duration::ZERO).transpose().zip(self.ids.get(&group.id))
-            else {
-                continue;
+            let outcome = match &group.membership {
+                Member::Ethernet(way) => Some(Ok((*way, PortSpace::QKEY))),
+                Member::InfiniBand(membership) => membership.wait(Duration::ZERO).transpose().map(|found| {
+                    let port = self.network.port.number();
+                    found.map(|found| {
+                        (
+                            AhAttr::new(
+                                port,
+                                found.lid,
+                                found.service_level,
+                                found.rate,
+                                Some(found.global_route()),
+                            ),
+                            found.qkey,
+                        )
+                    })
+                }),
             };
+            let Some((outcome, id)) = outcome.zip(self.ids.get(&group.id)) else { continue };
             let event = match outcome {
-                Ok(found) => {
-                    let (port, route) = (self.network.port.number(), Some(found.global_route()));
-                    let ah_attr = AhAttr::new(port, found.lid, found.service_level, found.rate, route);
-                    let param =
-                        UdParam { qp_num: Qpn::MULTICAST.get(), qkey: found.qkey, ah_attr, ..ud_param(&[]) };
-                    Event::new(event::MULTICAST_JOIN).with(param)
-                }
+                Ok((ah_attr, qkey)) => Event::new(event::MULTICAST_JOIN).with(UdParam {
+                    qp_num: Qpn::MULTICAST.get(),
+                    qkey,
+                    ah_attr,
+                    ..ud_param(&[])
+                }),
                 Err(error) => Event::failed(event::MULTICAST_ERROR, errno(error)),
             };
             let event = Event { uid: group.uid, id: number, ..event };

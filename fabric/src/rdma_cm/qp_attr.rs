@@ -4,9 +4,10 @@ use mlx4_vfio::raw::{Access, AttributeMask as Mask};
 use rustix::io::Errno;
 use zerocopy::FromZeros;
 
-use super::abi::{Outcome, QpAttr, qp_type, require};
+use super::abi::{QpAttr, qp_type};
 use super::core::Core;
 use super::id::Stage;
+use crate::channel::{Outcome, require};
 use crate::cm::exchange::Phase;
 use crate::sa::DEFAULT_PKEY;
 

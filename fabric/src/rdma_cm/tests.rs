@@ -8,9 +8,10 @@ use proptest::prelude::*;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::abi::{self, ConnParam, Event, Outcome, command::*, event, port_space};
+use super::abi::{self, ConnParam, Event, command::*, event, port_space};
 use super::core::Core;
 use super::network::Network;
+use crate::channel::Outcome;
 use crate::cm::message::reason;
 
 const SERVER: u64 = 1;

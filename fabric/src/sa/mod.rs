@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use client::{Client, Failure, GroupKey, PATIENCE};
 use mlx4_vfio::{Device, Gid, Port};
+pub(crate) use records::EXACTLY;
 pub use records::{GroupRecord, Join, PathRecord, Role};
 
 use crate::error::Result;

@@ -1,7 +1,12 @@
 //! The subnet administrator's records (InfiniBand, volume 1, section 15.2.5).
 
-use mlx4_vfio::{AddressConfig, AddressHandle, Gid, GlobalRoute, Mtu, Port, ProtectionDomain};
+use std::time::Duration;
 
+use mlx4_vfio::{
+    AddressConfig, AddressHandle, Gid, GlobalRoute, LinkLayer, Mad, Mtu, Port, PortState, ProtectionDomain,
+};
+
+use super::DEFAULT_PKEY;
 use crate::error::Result;
 use crate::wire::{self, Bytes, Field, field};
 
@@ -15,7 +20,7 @@ const MEMBER_RECORD: u16 = 0x38;
 /// Which of the record's fields a request gives.
 const COMPONENTS: Field = field(48, 0, 64);
 /// Before an MTU or a rate.
-const EXACTLY: u8 = 2;
+pub(crate) const EXACTLY: u8 = 2;
 
 /// A field of the record, and its bit among the components.
 #[derive(Clone, Copy)]
@@ -80,6 +85,8 @@ pub struct PathRecord {
     pub destination: Gid,
     /// Ours.
     pub source: Gid,
+    /// The place of that in the port's table, which on Ethernet decides the version and the VLAN.
+    pub source_index: u8,
     /// The far port's LID, or its router's.
     pub destination_lid: u16,
     /// Ours.
@@ -103,6 +110,54 @@ pub struct PathRecord {
 }
 
 impl PathRecord {
+    /// The path that needs no administrator: on Ethernet to any `destination`, and on InfiniBand to the port itself.
+    ///
+    /// # Errors
+    /// [`Driver`](crate::Error::Driver) unless the port is ACTIVE and has a GID at `source_index`.
+    pub fn direct(port: &Port, source_index: u8, destination: Gid) -> Result<Self> {
+        let info = port.wait_for(PortState::Active, Duration::ZERO)?;
+        // IP's usual limit, and about a quarter of a second.
+        let (hop_limit, packet_life) = if info.link_layer == LinkLayer::Ethernet { (64, 16) } else { (0, 0) };
+        Ok(Self {
+            destination,
+            source: port.gid(source_index)?,
+            source_index,
+            destination_lid: info.lid,
+            source_lid: info.lid,
+            flow_label: 0,
+            hop_limit,
+            traffic_class: 0,
+            pkey: DEFAULT_PKEY,
+            service_level: 0,
+            mtu: info.active_mtu,
+            rate: 0,
+            packet_life,
+        })
+    }
+
+    /// The way back to a datagram's sender. Without a GRH, its GID is not known.
+    pub(crate) fn back(port: &Port, mad: &Mad) -> Result<Self> {
+        let route = mad.global_route.unwrap_or(GlobalRoute::to(Gid::default()).hop_limit(0));
+        let direct = Self::direct(port, route.source_index, route.gid)?;
+        Ok(Self {
+            destination_lid: mad.lid,
+            source_lid: direct.source_lid | u16::from(mad.path_bits),
+            service_level: mad.service_level,
+            hop_limit: route.hop_limit,
+            ..direct
+        })
+    }
+
+    /// An empty datagram of `class`, for the port at its end.
+    pub(crate) fn datagram(&self, port: &Port, class: u8) -> Result<Mad> {
+        let mad =
+            Mad::to(self.destination_lid, wire::header(class, 0, 0, 0)).service_level(self.service_level);
+        Ok(mad
+            .pkey_index(port.find_pkey(self.pkey)?)
+            .path_bits(self.path_bits(port)?)
+            .global_route(self.global_route()))
+    }
+
     pub(super) fn request(source: Gid, destination: Gid, pkey: u16) -> Bytes {
         let mut bytes = wire::header(CLASS, GET, PATH_RECORD, 0);
         path::SOURCE.give(&mut bytes, number(source));
@@ -117,6 +172,7 @@ impl PathRecord {
         Some(Self {
             destination: path::DESTINATION.0.gid(bytes),
             source: path::SOURCE.0.gid(bytes),
+            source_index: 0,
             destination_lid: Some(path::DESTINATION_LID.0.get(bytes))
                 .filter(|lid| (1..FIRST_GROUP_LID).contains(lid))?,
             source_lid: path::SOURCE_LID.0.get(bytes),
@@ -135,7 +191,7 @@ impl PathRecord {
     pub fn global_route(&self) -> Option<GlobalRoute> {
         let route =
             GlobalRoute::to(self.destination).hop_limit(self.hop_limit).traffic_class(self.traffic_class);
-        (self.hop_limit > 0).then(|| route.flow_label(self.flow_label))
+        (self.hop_limit > 0).then(|| route.flow_label(self.flow_label).source_index(self.source_index))
     }
 
     /// Which of the port's LIDs it starts from.

@@ -12,7 +12,7 @@ const QP1_QKEY: u32 = 0x8001_0000;
 impl Device {
     /// Whether the port that a route names carries such a packet.
     pub fn carries(&self, route: &Route) -> bool {
-        let needed = if route.management { State::Init } else { State::Active };
+        let needed = if route.is_management() { State::Init } else { State::Active };
         let port = &self.hca.node.ports[route.port];
         port.ethernet.is_some() == route.frame.is_some()
             && (port.state >= needed || route.force_loopback && self.hca.options.forced_loopback)
@@ -48,11 +48,11 @@ impl Device {
             }
             return;
         }
-        let permissive = route.management && route.destination_lid == PERMISSIVE_LID;
+        let permissive = route.is_management() && route.destination_lid == PERMISSIVE_LID;
         let addressed = permissive
             || route.frame.is_some()
             || port.owns_lid(route.destination_lid) && gid.is_none_or(|gid| port.owns_gid(gid));
-        if !(addressed || route.force_loopback) || route.management != (packet.qpn == 0) {
+        if !(addressed || route.force_loopback) || route.is_management() != (packet.qpn == 0) {
             return;
         }
         // On the wire the special QPs are 0 and 1 on every port.
@@ -82,7 +82,10 @@ impl Device {
         };
         let Ok(request) = packet.payload.as_slice().try_into() else { return };
         let is_subnet = smp::CLASS.get(&packet.payload) & 0x7f == 1;
-        if route.frame.is_some() || is_subnet != route.management || !route.management && qkey != QP1_QKEY {
+        if route.frame.is_some()
+            || is_subnet != route.is_management()
+            || !route.is_management() && qkey != QP1_QKEY
+        {
             return;
         }
         let Some(response) = self.hca.node.answer_wire(route.port, request, self.hca.now) else { return };

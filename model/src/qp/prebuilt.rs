@@ -61,7 +61,7 @@ impl Qp {
         );
         let written = lrh::SOURCE_LID.get(local) as u16;
         Ok(Route {
-            management,
+            lane: lrh::VL.get(local) as u8,
             sl: lrh::SL.get(local) as u8,
             source_lid: if mlx::KEEP_SOURCE_LID.is_set(wqe) {
                 written

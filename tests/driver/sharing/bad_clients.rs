@@ -9,7 +9,7 @@ use super::*;
 const OK: u8 = 0;
 const DESTROY: u8 = 2;
 const RESET_QP: u8 = 7;
-const CHECK_HEALTH: u8 = 15;
+const CHECK_HEALTH: u8 = 16;
 
 fn hello(version: u8) -> Vec<u8> {
     [&b"mlx4vfio"[..], &[version, 0]].concat()
@@ -17,7 +17,7 @@ fn hello(version: u8) -> Vec<u8> {
 
 fn attached(owner: &Owner) -> Socket {
     let socket = Socket::connect(owner.server.path());
-    assert_eq!(socket.ask(&hello(1))[0], OK);
+    assert_eq!(socket.ask(&hello(2))[0], OK);
     socket
 }
 
@@ -34,7 +34,7 @@ fn serves_others(owner: &Owner) {
 fn another_version_and_nonsense_are_named() {
     with_owner(|owner| {
         let greet = |bytes: &[u8]| Socket::connect(owner.server.path()).ask(bytes);
-        assert_refusal(&greet(&hello(2)), "version 1 of the protocol, not 2");
+        assert_refusal(&greet(&hello(1)), "version 2 of the protocol, not 1");
         assert_refusal(&greet(b"GET / HTTP/1.1"), "no hello");
         let socket = attached(owner);
         assert_refusal(&socket.ask(&[0xff; 40_000]), "cannot read a request");

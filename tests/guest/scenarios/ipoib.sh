@@ -1,4 +1,5 @@
-# Our IPoIB against Linux's, in both modes, through a link flap and a restart of the subnet manager.
+# Our IPoIB against Linux's, in both modes, through a link flap and a restart of the subnet manager. Ours is moved to
+# its network namespace, and one partition gets its broadcast group late.
 time_limit=600
 
 pings() { ip netns exec "$1" /usr/bin/ping -q -c 2 -i 0.2 -W 2 -s "${3:-1000}" "$2" | grep -q ' 0% packet loss'; }
@@ -27,11 +28,21 @@ in_mode() {
     local process
     echo "$1 mode"
     set_mode "$1" "$2"
-    /usr/bin/ip netns exec ours mlx4ctl ipoib -d $CARD1 --reset function --name ib9 --mode "$1" --child 8001 \
-        --address 10.0.0.2/24 --address fd00::2/64 >ipoib &
+    mlx4ctl ipoib -d $CARD1 --reset function --name ib9 --mode "$1" --child 8001 >ipoib 2>&1 &
     process=$!
+    within 60 grep -q "ib9 is up, with MTU $2 " ipoib
+    if ! grep -q 'Other.*ipoib' partitions; then
+        within 30 grep -q 'ib9.8001 keeps trying to join' ipoib
+        sed -i 's/Other=0x0001/&, ipoib/' partitions
+        kill -HUP "$opensm"
+    fi
     within 60 grep -q 'ib9.8001 is up' ipoib
-    has ipoib "ib9 is up, with MTU $2 "
+    for interface in ib9 ib9.8001; do
+        ip link set $interface netns ours
+        ip -n ours link set $interface up
+    done
+    ip -n ours address add 10.0.0.2/24 dev ib9
+    ip -n ours address add fd00::2/64 dev ib9
     ip -n ours address add 10.0.1.2/24 dev ib9.8001
     ip -n ours route add 10.9.9.9 via 10.0.0.1
     ip -n linux neigh flush all
@@ -61,7 +72,7 @@ in_mode() {
 }
 
 in_guest() {
-    printf '%s\n' 'Default=0x7fff, ipoib: ALL=full;' 'Other=0x0001, ipoib: ALL=full;' >partitions
+    printf '%s\n' 'Default=0x7fff, ipoib: ALL=full;' 'Other=0x0001: ALL=full;' >partitions
     modprobe -a tun ib_ipoib
     mixed_fabric -P partitions
     echo 0x8001 >/sys/class/net/ib0/create_child

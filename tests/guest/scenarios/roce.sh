@@ -1,7 +1,6 @@
 # This driver against stock programs on Ethernet: both versions of RoCE, link-local, over IPv4 and on a VLAN.
+# Each finds the other's MAC by itself, but for one run with --peer-mac.
 model_options=link=eth time_limit=400
-# Of the model's second card.
-OUR_MAC=00:02:c9:c0:de:11
 
 # Our end boots its card before it meets the peer, so only a server's socket is worth waiting for.
 ours_is_ready() { [ "$role" = client ] || listens "$tcp_port"; }
@@ -47,22 +46,17 @@ in_guest() {
     crosses 1 6000000 against_perftest client write_bw -c XRC -n 100
     crosses 0 6000000 against_perftest server send_bw -n 100
 
-    ip neigh replace 10.0.0.2 lladdr $OUR_MAC nud permanent dev "$interface"
-    on 2 ffff:0a00:0001 "--address 10.0.0.2 -x 3 --peer-mac $mac"
+    on 2 ffff:0a00:0001 '--address 10.0.0.2 -x 3'
     crosses 1 200000 against_pingpong server
-    has ours "ip neigh replace 10.0.0.2 lladdr $OUR_MAC nud permanent dev"
     crosses 1 200000 against_pingpong client
     crosses 0 6000000 against_perftest server send_bw -c XRC -n 100
     crosses 0 6000000 against_perftest client read_bw -n 100
 
-    ip neigh replace fe80::202:c9ff:fec0:de11 lladdr $OUR_MAC nud permanent dev "$interface"
     on 1 ^fe80 '-x 0'
     against_perftest client send_lat -c UD -n 100
-    has ours 'ip neigh replace fe80::202:c9ff:fec0:de11'
     on 2 ^fe80 '-x 1'
     against_perftest client atomic_lat -c XRC -n 100
 
-    ip neigh replace 10.0.7.2 lladdr $OUR_MAC nud permanent dev tagged
     on 2 ffff:0a00:0701 "--address 10.0.7.2 --vlan 7 -x 3 --peer-mac $mac"
     crosses 1 6000000 against_perftest client write_bw -n 100
 

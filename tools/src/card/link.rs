@@ -39,7 +39,7 @@ pub struct LinkArgs {
     gid_index: Option<u8>,
     #[command(flatten)]
     roce: RoceArgs,
-    /// On Ethernet, the MAC of the peer or of its router. A link-local peer needs none
+    /// On Ethernet, the MAC of the peer's router, or of a peer that does not answer ARP or neighbour discovery
     #[arg(long, value_name = "MAC")]
     peer_mac: Option<Mac>,
     #[arg(skip)]
@@ -139,15 +139,10 @@ impl Link {
         self.route.map(|route| route.source_index)
     }
 
-    pub fn route_to(&self, gid: Gid) -> Result<GlobalRoute> {
-        let is_known = self.roce.is_none()
-            || gid.is_multicast()
-            || Some(gid) == self.gid()
-            || self.peer_mac.or(gid.mac()).is_some();
-        ensure!(is_known, "the peer's GID, {gid}, is not link-local, so give its MAC with --peer-mac");
+    pub fn route_to(&self, gid: Gid) -> GlobalRoute {
         let mut route = GlobalRoute::to(gid).source_index(self.route.map_or(0, |route| route.source_index));
         route.mac = self.peer_mac;
-        Ok(route)
+        route
     }
 
     pub fn check_mtu(&self, mtu: Mtu) -> Result<Mtu> {
@@ -233,9 +228,9 @@ impl Link {
     }
 }
 
-/// A port that we have activated names itself as its manager.
+/// A port that we have activated names itself as its manager, but runs none.
 pub fn managed(info: &PortInfo) -> bool {
-    !matches!(info.manager_lid, 0 | 0xffff) && info.manager_lid != info.lid
+    info.is_manager() || !matches!(info.manager_lid, 0 | 0xffff) && info.manager_lid != info.lid
 }
 
 pub fn parse_mtu(text: &str) -> Result<Mtu> {
@@ -322,6 +317,10 @@ pub fn await_links(device: &Device, timeout: Duration) -> Result<()> {
 }
 
 impl LinkArgs {
+    pub fn is_ethernet(&self, device: &Device) -> Result<bool> {
+        Ok(device.port(self.ib_port)?.link_layer() == LinkLayer::Ethernet)
+    }
+
     /// With perftest's choice of GID: the first for multicast, and otherwise the highest version of RoCE.
     pub fn like_perftest(&self, is_multicast: bool) -> Self {
         Self {
@@ -406,12 +405,6 @@ impl LinkArgs {
         Ok(self
             .gid_index
             .or(first.map(|first| if self.prefers_version_2 { roce::newest(port, first) } else { first })))
-    }
-
-    /// Before the wait for a peer, which may need to be told of the port's address.
-    pub fn advertise(&self, device: &Device, for_datagrams: bool) -> Result<()> {
-        let port = device.port(self.ib_port)?;
-        self.source(&port)?.iter().try_for_each(|&index| roce::advertise(&port, index, for_datagrams))
     }
 
     fn link(&self, device: &Device, lid: u16, mtu: Mtu, activation: Activation) -> Result<Link> {

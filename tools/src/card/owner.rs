@@ -1,17 +1,21 @@
 //! Being a card's owner for other processes: its profile, and keeping its ports ACTIVE.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
-use mlx4_fabric::rdma_cm;
-use mlx4_vfio::share::{Listener, RDMA_CM_SUFFIX, Server};
+use mlx4_fabric::{rdma_cm, umad};
+use mlx4_vfio::share::{Listener, RDMA_CM_SUFFIX, Server, UMAD_SUFFIX};
 use mlx4_vfio::{Device, Error, Event, LinkLayer, Locator, Port, PortState, Profile};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::link::{LINK_WAIT, MANAGER_WAIT, MODEL_MANAGER_WAIT, managed};
 use super::roce::RoceArgs;
+
+/// How often an owner looks at its ports and its signals.
+pub const PERIOD: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 pub struct OwnerArgs {
@@ -85,7 +89,7 @@ impl OwnerArgs {
     }
 
     /// Gives the chosen port its addresses. The result does a subnet manager's work where none comes, and serves
-    /// librdmacm beside the owner's `socket`.
+    /// librdmacm and libibumad beside the owner's `socket`.
     pub fn ports<'a>(&self, device: &'a Device, on_model: bool, socket: &Path) -> Result<Ports<'a>> {
         let PortArgs { ib_port, lid, roce } = &self.ports;
         let chosen = device.port(*ib_port)?;
@@ -94,12 +98,14 @@ impl OwnerArgs {
             lid.is_none() || is_infiniband(&chosen),
             "--lid is for InfiniBand, and port {ib_port} is Ethernet"
         );
-        let rdma_cm = if is_infiniband(&chosen) {
-            let listener = Listener::bind(rdma_cm_socket(socket))?;
-            Some(rdma_cm::Server::new(device, *ib_port, listener, roce.subnet()?.as_slice())?)
+        let address = if is_infiniband(&chosen) {
+            roce.subnet()?
         } else {
-            roce.add_gids(&chosen).map(|_| None)?
+            roce.add_gids(&chosen).map(|_| roce.address())?
         };
+        let [for_rdma_cm, for_umad] = sockets_beside(socket).map(Listener::bind);
+        let rdma_cm = rdma_cm::Server::new(device, *ib_port, for_rdma_cm?, address.as_slice())?;
+        let _umad = umad::Server::start(device, for_umad?)?;
         let wait = if lid.is_some() {
             Duration::ZERO
         } else if on_model {
@@ -124,15 +130,16 @@ impl OwnerArgs {
             device,
             ports,
             rdma_cm,
-            awaits_interface: roce != &RoceArgs::default() && is_infiniband(&chosen),
+            _umad,
+            awaits_interface: address.is_some_and(|net| net.prefix_len() < net.max_prefix_len()),
         })
     }
 }
 
-pub fn rdma_cm_socket(owners: &Path) -> PathBuf {
-    let mut path = PathBuf::from(owners);
-    path.as_mut_os_string().push(RDMA_CM_SUFFIX);
-    path
+/// Those of librdmacm and libibumad.
+pub fn sockets_beside(owners: &Path) -> [PathBuf; 2] {
+    [RDMA_CM_SUFFIX, UMAD_SUFFIX]
+        .map(|suffix| OsString::from_iter([owners.as_os_str(), suffix.as_ref()]).into())
 }
 
 /// Refuses a card that this process cannot be the owner of.
@@ -200,23 +207,17 @@ impl Kept {
 pub struct Ports<'a> {
     device: &'a Device,
     ports: Vec<Kept>,
-    rdma_cm: Option<rdma_cm::Server<'a>>,
+    rdma_cm: rdma_cm::Server<'a>,
+    _umad: umad::Server,
     awaits_interface: bool,
 }
 
 impl Ports<'_> {
-    /// Does what is due for a little while, and tells `report` of each change. If the card has failed, the clients hear why
+    /// Does what is due for `time`, and tells `report` of each change. If the card has failed, the clients hear why
     /// first. Says whether any interface that was asked for is up.
-    pub fn tend(&mut self, server: &Server, report: impl Fn(String)) -> Result<bool> {
+    pub fn tend(&mut self, server: &Server, time: Duration, report: impl Fn(String)) -> Result<bool> {
         const FAREWELL: Duration = Duration::from_secs(2);
-        const PERIOD: Duration = Duration::from_millis(20);
-        let outcome = self.step(report).and_then(|()| match &mut self.rdma_cm {
-            Some(rdma_cm) => Ok(rdma_cm.serve(PERIOD)?),
-            None => {
-                std::thread::sleep(PERIOD);
-                Ok(())
-            }
-        });
+        let outcome = self.step(report).and_then(|()| Ok(self.rdma_cm.serve(time)?));
         let start = Instant::now();
         while outcome.is_err() && !server.status().clients.is_empty() && start.elapsed() < FAREWELL {
             std::thread::sleep(PERIOD);
@@ -242,10 +243,10 @@ impl Ports<'_> {
                 _ => {}
             }
         }
-        if let Some(interface) = self.rdma_cm.as_ref().and_then(rdma_cm::Server::interface)
-            && std::mem::take(&mut self.awaits_interface)
+        if let Some((name, link_address)) = self.awaits_interface.then(|| self.rdma_cm.interface()).flatten()
         {
-            report(format!("{} is up, with link address {}", interface.name(), interface.link_address()));
+            self.awaits_interface = false;
+            report(format!("{name} is up, with link address {link_address}"));
         }
         let is_due = |kept: &&mut Kept| kept.state != PortState::Active && kept.next_look <= Instant::now();
         self.ports

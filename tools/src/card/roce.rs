@@ -8,13 +8,11 @@ use mlx4_fabric::ipoib::IpNet;
 use mlx4_vfio::{Error, Gid, LinkLayer, Port, RoceAddress, RoceVersion};
 use serde::Serialize;
 
-use crate::terminal::say;
-
 #[derive(Clone, Default, PartialEq, clap::Args)]
 pub struct RoceArgs {
-    /// On Ethernet, add GIDs 2 and 3, for versions 1 and 2, with this IP address. On InfiniBand, `share` and `run` take
-    /// IP/PREFIX, and give it to an IPoIB interface for librdmacm
-    #[arg(long, value_name = "IP", value_parser = parse_address)]
+    /// On Ethernet, add GIDs 2 and 3, for versions 1 and 2, with this IP address. `share` and `run` give it to librdmacm,
+    /// and with a prefix make an interface for it, which needs root. InfiniBand needs the prefix
+    #[arg(long, value_name = "IP[/PREFIX]", value_parser = parse_address)]
     address: Option<IpNet>,
     /// On Ethernet, add GIDs 2 and 3 on this VLAN. They are link-local without --address
     #[arg(long, value_name = "ID", value_parser = value_parser!(u16).range(1..=4094))]
@@ -35,6 +33,10 @@ pub struct Roce {
 }
 
 impl RoceArgs {
+    pub fn address(&self) -> Option<IpNet> {
+        self.address
+    }
+
     /// The address, for an IPoIB interface.
     pub fn subnet(&self) -> Result<Option<IpNet>> {
         ensure!(self.vlan.is_none(), "--vlan is for Ethernet, and the port is InfiniBand");
@@ -82,18 +84,4 @@ pub fn describe(port: &Port, index: u8) -> Result<Option<Roce>> {
     let Some(mac) = port.query()?.mac else { return Ok(None) };
     let RoceAddress { version, vlan, .. } = port.roce_address(index)?;
     Ok(Some(Roce { mac: mac.to_string(), roce_version: version as u8, vlan }))
-}
-
-/// Linux finds a MAC by itself only for a connection to a link-local GID of version 1.
-pub fn advertise(port: &Port, index: u8, for_datagrams: bool) -> Result<()> {
-    if let Some(Roce { mac, roce_version, .. }) = describe(port, index)? {
-        let gid = port.gid(index)?;
-        if for_datagrams || roce_version != 1 || gid.mac().is_none() {
-            let address = IpAddr::from(gid);
-            say(format_args!(
-                "a Linux peer first needs: ip neigh replace {address} lladdr {mac} nud permanent dev INTERFACE"
-            ));
-        }
-    }
-    Ok(())
 }

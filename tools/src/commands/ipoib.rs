@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::value_parser;
 use mlx4_fabric::cm::ConnectionManager;
-use mlx4_fabric::ipoib::{Config, Counters, Interface, IpNet};
+use mlx4_fabric::ipoib::{Config, Counters, Interface, IpNet, Joining};
 use mlx4_fabric::sa::SubnetAdmin;
 use mlx4_vfio::Device;
 
 use crate::card::link::{ManagedPortArgs, parse_pkey};
 use crate::card::{CardArgs, Origin};
-use crate::terminal::{check_interrupt, print};
+use crate::terminal::{check_interrupt, print, say};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Mode {
@@ -59,26 +59,35 @@ fn serve(args: &Args, device: &Device, origin: &Origin) -> Result<()> {
         .fold(Config::new(&args.name).pkey(args.port.pkey), |config, &address| config.address(address));
     let children =
         args.child.iter().map(|&pkey| Config::new(&format!("{}.{pkey:04x}", args.name)).pkey(pkey));
-    let mut interfaces = Vec::new();
+    let (mut joining, mut interfaces) = (Vec::new(), Vec::new());
     for mut config in [parent].into_iter().chain(children) {
         if let Some(manager) = &manager {
             config = config.connected(manager).idle_time(Duration::from_secs(args.idle.into()));
         }
-        interfaces.push(Interface::start(device, &admin, config)?);
+        joining.push((Joining::new(&admin, config)?, false));
     }
     print(origin)?;
-    for interface in &interfaces {
-        print(format_args!(
-            "{} is up, with MTU {} and link address {}",
-            interface.name(),
-            interface.mtu(),
-            interface.link_address()
-        ))?;
-    }
     while check_interrupt().is_ok() {
+        let is_ready = |(waiting, has_failed): &mut (Joining, bool)| {
+            waiting.is_ready().unwrap_or_else(|error| {
+                if !std::mem::replace(has_failed, true) {
+                    say(format_args!("{} keeps trying to join its broadcast group: {error}", waiting.name()));
+                }
+                false
+            })
+        };
+        for (ready, _) in joining.extract_if(.., is_ready) {
+            let interface = interfaces.push_mut(ready.finish(device)?);
+            print(format_args!(
+                "{} is up, with MTU {} and link address {}",
+                interface.name(),
+                interface.mtu(),
+                interface.link_address()
+            ))?;
+        }
         device.check_health()?;
         interfaces.iter().try_for_each(Interface::check)?;
-        std::thread::sleep(Duration::from_millis(100));
+        std::thread::sleep(Duration::from_millis(20));
     }
     interfaces.iter().try_for_each(|interface| {
         let Counters { sent, sent_connected, received, received_connected, dropped, .. } = interface.counters();

@@ -44,7 +44,7 @@ pub fn run(args: &Args) -> Result<()> {
                 quoted(format!("shared:{}", server.path().display()))
             ))?;
             while check_interrupt().is_ok() {
-                ports.tend(&server, say)?;
+                ports.tend(&server, owner::PERIOD, say)?;
             }
             Ok(())
         },
@@ -70,7 +70,7 @@ fn become_user(user: &User, socket: &Path) -> Result<()> {
         );
     }
     let change = || -> Result<()> {
-        for socket in [socket, &owner::rdma_cm_socket(socket)].into_iter().filter(|socket| socket.exists()) {
+        for socket in owner::sockets_beside(socket).into_iter().chain([socket.into()]) {
             std::os::unix::fs::lchown(socket, Some(user.uid.as_raw()), Some(user.gid.as_raw()))?;
         }
         initgroups(&CString::new(user.name.as_str())?, user.gid)?;

@@ -4,7 +4,9 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use mlx4_fabric::ipoib::LinkAddress;
 use mlx4_fabric::sa::{DEFAULT_PKEY, GroupRecord, Join, Membership, SubnetAdmin};
+use mlx4_vfio::discovery::{Message, Packet};
 use mlx4_vfio::{
     AddressConfig, AddressHandle, CompletionQueue, DatagramSource, Device, Gid, Grh, OwnedSrq,
     OwnedSrqConfig, ProtectionDomain, QpAttributes, Qpn, QueuePair, SendQueueConfig, SendRequest, UdQp,
@@ -12,12 +14,8 @@ use mlx4_vfio::{
 
 /// That of the default partition (RFC 4391, section 4).
 const BROADCAST: Gid = Gid(Ipv6Addr::new(0xff12, 0x401b, DEFAULT_PKEY, 0, 0, 0, 0xffff, 0xffff).octets());
-/// IPoIB's header for ARP, and ARP's for InfiniBand and IPv4, up to the low byte of its operation.
-const HEAD: [u8; 11] = [0x08, 0x06, 0, 0, 0, 32, 0x08, 0, 20, 4, 0];
-const REQUEST: u8 = 1;
-const REPLY: u8 = 2;
-/// A QP, a GID and an IP address.
-const PARTY: usize = 24;
+/// IPoIB's header for ARP.
+const HEADER: [u8; 4] = [0x08, 0x06, 0, 0];
 const DEPTH: u32 = 31;
 
 pub(super) struct Arp {
@@ -26,13 +24,9 @@ pub(super) struct Arp {
     cq: CompletionQueue,
     pd: ProtectionDomain,
     port: u8,
-    gid: Gid,
+    own: LinkAddress,
     group: GroupRecord,
     _membership: Membership,
-}
-
-fn address_of(party: &[u8; PARTY]) -> Ipv4Addr {
-    Ipv4Addr::new(party[20], party[21], party[22], party[23])
 }
 
 impl Arp {
@@ -46,45 +40,33 @@ impl Arp {
         let mut qp = UdQp::new(&pd, &cq, &buffers, SendQueueConfig::new(DEPTH).max_inline(64))?;
         qp.connect(&QpAttributes::default().port(port).qkey(group.qkey))?;
         qp.attach(BROADCAST)?;
-        Ok(Self { qp, buffers, cq, pd, port, gid: admin.port().gid(0)?, group, _membership })
+        let own = LinkAddress::new(qp.number(), admin.port().gid(0)?);
+        Ok(Self { qp, buffers, cq, pd, port, own, group, _membership })
     }
 
-    fn send(
+    fn send(&mut self, way: &AddressHandle, qpn: Qpn, packet: &Packet) -> Result<()> {
+        let bytes = [&HEADER[..], &packet.bytes].concat();
+        Ok(self.qp.post(way.qp(qpn, self.group.qkey), SendRequest::inline(0, &bytes))?)
+    }
+
+    /// The next message that `is_wanted`, among a ring's worth of those that have come.
+    fn receive(
         &mut self,
-        (way, qpn): (AddressHandle, Qpn),
-        operation: u8,
-        own: Ipv4Addr,
-        other: [u8; PARTY],
-    ) -> Result<()> {
-        let packet = [
-            &HEAD[..],
-            &[operation],
-            &self.qp.number().get().to_be_bytes(),
-            &self.gid.0,
-            &own.octets(),
-            &other,
-        ]
-        .concat();
-        Ok(self.qp.post(way.qp(qpn, self.group.qkey), SendRequest::inline(0, &packet))?)
-    }
-
-    /// The two parties of the next packet of this `operation`, among a ring's worth of those that have come.
-    fn receive(&mut self, operation: u8) -> Result<Option<(DatagramSource, [[u8; PARTY]; 2])>> {
+        is_wanted: impl Fn(&Message<LinkAddress>) -> bool,
+    ) -> Result<Option<(DatagramSource, Message<LinkAddress>)>> {
         for _ in 0..2 * DEPTH {
             let Some(completion) = self.cq.poll()? else { break };
             completion.status()?;
             let (Some(source), Some(ticket)) = (completion.source(), completion.into_ticket()) else {
                 continue;
             };
-            let body = self
-                .buffers
-                .payload(&ticket)?
-                .get(Grh::BYTES..)
-                .and_then(|packet| packet.strip_prefix(&HEAD)?.strip_prefix(&[operation]));
-            let parties = body.and_then(|body| body.as_chunks().0.first_chunk().copied());
+            let packet =
+                self.buffers.payload(&ticket)?.get(Grh::BYTES..).and_then(|rest| rest.strip_prefix(&HEADER));
+            let message =
+                packet.and_then(|packet| Message::parse(u16::from_be_bytes([HEADER[0], HEADER[1]]), packet));
             self.buffers.repost(ticket)?;
-            if let Some(parties) = parties {
-                return Ok(Some((source, parties)));
+            if let Some(message) = message.filter(&is_wanted) {
+                return Ok(Some((source, message)));
             }
         }
         Ok(None)
@@ -92,30 +74,25 @@ impl Arp {
 
     /// Asks once. The question names no sender, so it disturbs nobody's table of neighbours.
     pub(super) fn ask(&mut self, wanted: Ipv4Addr, wait: Duration) -> Result<Option<Gid>> {
-        let mut target = [0; PARTY];
-        target[20..].copy_from_slice(&wanted.octets());
+        let question = Packet::question(self.own, Ipv4Addr::UNSPECIFIED.into(), wanted.into());
         self.send(
-            (self.group.address(&self.pd, self.port)?, Qpn::MULTICAST),
-            REQUEST,
-            Ipv4Addr::UNSPECIFIED,
-            target,
+            &self.group.address(&self.pd, self.port)?,
+            Qpn::MULTICAST,
+            &question.context("ARP cannot ask that")?,
         )?;
         std::thread::sleep(wait);
-        let answer = self.receive(REPLY)?.filter(|(_, [sender, _])| address_of(sender) == wanted);
-        Ok(answer.map(|(_, [sender, _])| Gid(std::array::from_fn(|index| sender[4 + index]))))
+        Ok(self.receive(|message| message.sender == wanted)?.and_then(|(_, message)| Some(message.link?.gid)))
     }
 
-    /// Answers the next question, if it is for `own`.
+    /// Answers the next question for `own`.
     pub(super) fn answer(&mut self, own: Ipv4Addr) -> Result<()> {
-        let Some((source, [sender, _])) =
-            self.receive(REQUEST)?.filter(|(_, [_, target])| address_of(target) == own)
+        let question = self.receive(|message| message.target == Some(own.into()))?;
+        let Some((source, answer)) =
+            question.and_then(|(source, message)| Some((source, message.answer(self.own)?)))
         else {
             return Ok(());
         };
-        let way = AddressHandle::new(
-            &self.pd,
-            AddressConfig::to(source.lid).port(self.port).service_level(source.service_level),
-        )?;
-        self.send((way, source.qpn), REPLY, own, sender)
+        let way = AddressConfig::to(source.lid).port(self.port).service_level(source.service_level);
+        self.send(&AddressHandle::new(&self.pd, way)?, source.qpn, &answer)
     }
 }

@@ -8,17 +8,20 @@ use std::os::fd::AsFd;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use mlx4_fabric::Error;
 use mlx4_fabric::cm::{Call, Connection, ConnectionManager, IpHeader, Listener, PortSpace, State};
-use mlx4_fabric::sa::{DEFAULT_PKEY, SubnetAdmin};
+use mlx4_fabric::sa::{DEFAULT_PKEY, PathRecord, SubnetAdmin};
 use mlx4_vfio::{
-    CompletionQueue, Device, Gid, OwnedSrq, OwnedSrqConfig, QpAttributes, RcQp, SendQueueConfig, SendRequest,
+    CompletionQueue, Device, Gid, OwnedSrq, OwnedSrqConfig, QpAttributes, Qpn, RcQp, SendQueueConfig,
+    SendRequest,
 };
 use nix::poll::PollFlags;
 use socket2::{Domain, Socket, Type};
 
 use super::arp::Arp;
 use super::wait::{SLICE, has_news, within};
+use crate::card::link::Link;
 
 /// More than any step of the exchange.
 const MESSAGE: u32 = 128;
@@ -32,17 +35,25 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub(super) struct Ends {
     /// This end's address, if it has one.
     pub(super) own: Option<IpAddr>,
-    /// An IPv4 address of IPoIB, or a GID. Without one, this is the server.
+    /// An address of the server's port, or its GID. Without one, this is the server.
     pub(super) server: Option<IpAddr>,
     pub(super) port: u16,
 }
 
-pub(super) struct Switchboard {
+/// Meets the peer, and for perftest's `-R` connects the test's QPs too.
+pub struct Switchboard {
     ends: Ends,
-    listener: Option<Listener>,
+    timeout: Duration,
+    /// Those of the test. They end when this does, or the ends meet again.
+    connections: Vec<Connection>,
+    /// A server's, for connections and for datagram services.
+    listeners: Option<[Listener; 2]>,
+    /// A client's, once it is known.
+    path: Option<PathRecord>,
+    source_index: u8,
     manager: ConnectionManager,
     arp: Option<Arp>,
-    admin: SubnetAdmin,
+    admin: Option<SubnetAdmin>,
 }
 
 struct Line {
@@ -61,24 +72,55 @@ impl Drop for Relay {
 }
 
 impl Switchboard {
-    pub(super) fn new(device: &Device, admin: &SubnetAdmin, ends: Ends) -> Result<Self> {
-        let manager = ConnectionManager::new(device, admin.port().number())?;
-        let listener =
-            ends.server.is_none().then(|| manager.listen(PortSpace::Tcp.service(ends.port))).transpose()?;
-        let arp = ends
-            .server
-            .or(ends.own)
-            .is_some_and(|address| address.is_ipv4())
-            .then(|| Arp::new(device, admin))
-            .transpose()?;
-        Ok(Self { ends, listener, manager, arp, admin: admin.clone() })
+    /// There is an `admin` unless the link is Ethernet.
+    pub(super) fn new(
+        device: &Device,
+        link: &Link,
+        admin: Option<SubnetAdmin>,
+        mut ends: Ends,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (manager, mut source_index) =
+            (ConnectionManager::new(device, link.port)?, link.gid_index().unwrap_or(0));
+        let listen = |space: PortSpace| {
+            manager
+                .listen(space.service(ends.port))
+                .with_context(|| format!("listening on port {}", ends.port))
+        };
+        let listeners = if ends.server.is_none() {
+            Some([listen(PortSpace::Tcp)?, listen(PortSpace::Udp)?])
+        } else {
+            None
+        };
+        let needs_arp =
+            ends.server.or(ends.own).is_some_and(|address| address.is_ipv4() && !address.is_loopback());
+        let arp = admin.as_ref().filter(|_| needs_arp).map(|admin| Arp::new(device, admin)).transpose()?;
+        if let Some(server) = ends.server.filter(|server| admin.is_none() && !server.is_loopback()) {
+            let address = |index| Some((index, IpAddr::from(manager.port().gid(index).ok()?)));
+            let mut all = [source_index].into_iter().chain((0..=127).rev()).filter_map(address);
+            let found = all.find(|(_, own)| own.is_ipv4() == server.is_ipv4());
+            let (index, own) = found.with_context(|| {
+                format!("the port has no address from which to reach {server}; give it one with --address")
+            })?;
+            (source_index, ends.own) = (index, Some(own));
+        }
+        Ok(Self {
+            ends,
+            timeout,
+            connections: Vec::new(),
+            listeners,
+            path: None,
+            source_index,
+            manager,
+            arp,
+            admin,
+        })
     }
 
-    pub(super) fn meet(&mut self, device: &Device, timeout: Duration) -> Result<(Socket, Relay)> {
-        let (line, connection) = match self.ends.server {
-            Some(server) => self.call(device, server, timeout)?,
-            None => self.answer(device, timeout)?,
-        };
+    pub(super) fn meet(&mut self, device: &Device) -> Result<(Socket, Relay)> {
+        self.connections.clear();
+        let mut line = Line::new(device)?;
+        let (connection, _) = self.establish(&mut line.qp, &QpAttributes::default())?;
         let (near, far) = Socket::pair(Domain::UNIX, Type::SEQPACKET, None)?;
         let work = move || {
             // The other end of the socket sees this as a peer that has hung up.
@@ -89,47 +131,96 @@ impl Switchboard {
         Ok((near, Relay(Some(std::thread::Builder::new().name("mlx4-exchange".into()).spawn(work)?))))
     }
 
-    fn answer(&mut self, device: &Device, timeout: Duration) -> Result<(Line, Connection)> {
-        let Self { ends, listener, arp, .. } = self;
-        let request = within(
-            timeout,
+    /// It counts only for a client on Ethernet.
+    pub fn set_type_of_service(&mut self, tos: u8) {
+        self.path.iter_mut().filter(|_| self.admin.is_none()).for_each(|path| path.traffic_class = tos);
+    }
+
+    /// Connects one of the test's QPs to the peer's next. A client keeps to the MTU of `wishes`.
+    pub fn connect(&mut self, qp: &mut RcQp, wishes: &QpAttributes) -> Result<PathRecord> {
+        self.path.iter_mut().for_each(|path| path.mtu = path.mtu.min(wishes.mtu));
+        self.establish(qp, wishes).map(|(connection, path)| (self.connections.push(connection), path).1)
+    }
+
+    /// A server tells the client of its datagram QP. A client gives the server's, with its key.
+    pub fn introduce(&mut self, own: Qpn) -> Result<(PathRecord, Option<(Qpn, u32)>)> {
+        if self.listeners.is_some() {
+            return Ok((
+                self.await_client(|[_, listener]| listener.answer_lookup(own, PortSpace::QKEY, SLICE))?,
+                None,
+            ));
+        }
+        self.call(PortSpace::Udp, |manager, call| manager.look_up(call, PATIENCE))
+            .map(|(server, path)| (path, Some(server)))
+    }
+
+    fn establish(&mut self, qp: &mut RcQp, wishes: &QpAttributes) -> Result<(Connection, PathRecord)> {
+        if self.listeners.is_none() {
+            return self
+                .call(PortSpace::Tcp, |manager, call| manager.connect(qp, call.wishes(*wishes), PATIENCE));
+        }
+        let request = self.await_client(|[listener, _]| listener.next_request(SLICE))?;
+        let (path, connection) = (*request.path(), request.accept(qp, wishes, &[])?);
+        Ok(connection.wait_established(PATIENCE).map(|()| (connection, path))?)
+    }
+
+    fn await_client<T>(
+        &mut self,
+        mut attempt: impl FnMut(&[Listener; 2]) -> mlx4_fabric::Result<Option<T>>,
+    ) -> Result<T> {
+        let Self { ends, listeners, arp, .. } = self;
+        within(
+            self.timeout,
             &format!("no client came to port {} of the connection manager", ends.port),
             || {
                 if let (Some(arp), Some(IpAddr::V4(own))) = (&mut *arp, ends.own) {
                     arp.answer(own)?;
                 }
-                Ok(listener.as_ref().map(|listener| listener.next_request(SLICE)).transpose()?.flatten())
+                Ok(listeners.as_ref().map_or(Ok(None), &mut attempt)?)
             },
-        )?;
-        let mut line = Line::new(device)?;
-        let connection = request.accept(&mut line.qp, &QpAttributes::default(), &[])?;
-        connection.wait_established(PATIENCE)?;
-        Ok((line, connection))
+        )
     }
 
-    fn call(&mut self, device: &Device, server: IpAddr, timeout: Duration) -> Result<(Line, Connection)> {
+    fn find_path(&mut self, server: IpAddr) -> Result<PathRecord> {
+        let (port, index) = (self.manager.port(), self.source_index);
+        let late = format!(
+            "no port on the fabric said that it has {server}, which must be an address of the server's port,"
+        );
         let gid = match (&mut self.arp, server) {
-            (Some(arp), IpAddr::V4(address)) => {
-                let late = format!(
-                    "no port on the fabric said that it has {address}, which -z needs to be an address of IPoIB,"
-                );
-                within(timeout, &late, || arp.ask(address, 4 * SLICE))?
-            }
+            _ if server.is_loopback() => return Ok(PathRecord::direct(port, index, port.gid(index)?)?),
+            (Some(arp), IpAddr::V4(address)) => within(self.timeout, &late, || arp.ask(address, 4 * SLICE))?,
             _ => Gid::from(server),
         };
-        let source = self.ends.own.map_or_else(|| self.admin.port().gid(0).map(IpAddr::from), Ok)?;
-        let header =
-            IpHeader { source: SocketAddr::new(source, self.ends.port), destination: server }.encode(&[]);
-        let call = Call::new(self.admin.path(gid, DEFAULT_PKEY)?, PortSpace::Tcp.service(self.ends.port))
-            .private_data(&header);
-        // The server may not have started yet.
-        within(timeout, &format!("no server answered at {server}, port {},", self.ends.port), || {
-            let mut line = Line::new(device)?;
-            let connection = self.manager.connect(&mut line.qp, call, PATIENCE).inspect_err(|error| {
-                log::debug!("{error}");
-                std::thread::sleep(4 * SLICE);
-            });
-            Ok(connection.ok().map(|connection| (line, connection)))
+        Ok(self
+            .admin
+            .as_ref()
+            .map_or_else(|| PathRecord::direct(port, index, gid), |admin| admin.path(gid, DEFAULT_PKEY))?)
+    }
+
+    /// The server may not listen yet, so a call that fails is made again.
+    fn call<T>(
+        &mut self,
+        space: PortSpace,
+        mut attempt: impl FnMut(&ConnectionManager, Call<'_>) -> mlx4_fabric::Result<T>,
+    ) -> Result<(T, PathRecord)> {
+        let (server, port) = (self.ends.server.context("only a client calls")?, self.ends.port);
+        let path = self.path.map_or_else(|| self.find_path(server), Ok)?;
+        self.path = Some(path);
+        let source = SocketAddr::new(
+            self.ends.own.unwrap_or(if server.is_loopback() { server } else { path.source.into() }),
+            port,
+        );
+        let header = IpHeader { source, destination: server }.encode(&[]);
+        within(self.timeout, &format!("no server answered at {server}, port {port},"), || {
+            match attempt(&self.manager, Call::new(path, space.service(port)).private_data(&header)) {
+                Ok(value) => Ok(Some((value, path))),
+                Err(error @ (Error::Rejected { .. } | Error::Timeout { .. })) => {
+                    log::debug!("{error}");
+                    std::thread::sleep(SLICE);
+                    Ok(None)
+                }
+                Err(error) => Err(error.into()),
+            }
         })
     }
 }

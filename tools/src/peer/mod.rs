@@ -23,7 +23,8 @@ use socket2::{Domain, Socket, Type};
 use crate::card::link::{Activation, Link, LinkArgs};
 use crate::failure::HungUp;
 use crate::terminal::{Usage, check_interrupt, progress, say};
-use cm::{Ends, Relay, Switchboard};
+pub use cm::Switchboard;
+use cm::{Ends, Relay};
 use wait::{SLICE, has_news, within};
 
 #[derive(Clone, clap::Args)]
@@ -187,20 +188,27 @@ impl Meeting {
     /// running, and that may start much later.
     pub fn meet_and_link(&self, device: &Device, on_model: bool, args: &LinkArgs) -> Result<(Peer, Link)> {
         if self.needs_management() {
-            let link = args.await_manager(device, self.args.timeout())?;
-            let admin = SubnetAdmin::new(device, link.port)?;
+            let is_direct = matches!(self.place, Place::Fabric(_)) && args.is_ethernet(device)?;
+            let link = if is_direct {
+                args.bring_up(device, on_model, 1)
+            } else {
+                args.await_manager(device, self.args.timeout())
+            }?;
+            ensure!(link.activation != Activation::ForcedLoopback, link.why_unlinked(device));
+            let admin = (!is_direct).then(|| SubnetAdmin::new(device, link.port)).transpose()?;
             let mut carrier = Carrier { switchboard: None, interface: None, admin };
             if let Place::Fabric(ends) = self.place {
-                if let Ends { own: None, server: None, .. } = ends {
-                    let gid = carrier.admin.port().gid(0)?;
+                if let (Ends { own: None, server: None, .. }, Some(admin)) = (ends, &carrier.admin) {
+                    let gid = admin.port().gid(0)?;
                     say(format_args!(
                         "a client names this host as {gid}; --bind_source_ip gives it an IPv4 address too"
                     ));
                 }
-                carrier.switchboard = Some(Switchboard::new(device, &carrier.admin, ends)?);
-            } else if let Some(address) = self.args.ipoib {
+                carrier.switchboard =
+                    Some(Switchboard::new(device, &link, carrier.admin.clone(), ends, self.args.timeout())?);
+            } else if let Some((address, admin)) = self.args.ipoib.zip(carrier.admin.as_ref()) {
                 let config = Config::new("mlx4ib%d").address(address);
-                carrier.interface = Some(Interface::start(device, &carrier.admin, config)?);
+                carrier.interface = Some(Interface::start(device, admin, config)?);
             }
             return Ok((self.meet_over(device, Some(carrier))?, link));
         }
@@ -222,7 +230,7 @@ impl Meeting {
             return Ok(Peer { carrier, ..self.meet(&[])? });
         };
         progress("waiting for the other end");
-        let (socket, relay) = switchboard.meet(device, timeout)?;
+        let (socket, relay) = switchboard.meet(device)?;
         Ok(Peer { relay: Some(relay), carrier, ..Peer::new(socket, timeout) })
     }
 }
@@ -248,7 +256,7 @@ pub struct Peer {
 struct Carrier {
     switchboard: Option<Switchboard>,
     interface: Option<Interface>,
-    admin: SubnetAdmin,
+    admin: Option<SubnetAdmin>,
 }
 
 impl Drop for Carrier {
@@ -272,7 +280,14 @@ impl Peer {
 
     /// A port has only one, so whoever else needs it shares that of the exchange.
     pub fn admin(&self) -> Option<&SubnetAdmin> {
-        self.carrier.as_ref().map(|carrier| &carrier.admin)
+        self.carrier.as_ref()?.admin.as_ref()
+    }
+
+    pub fn switchboard(&mut self) -> Result<&mut Switchboard> {
+        self.carrier
+            .as_mut()
+            .and_then(|carrier| carrier.switchboard.as_mut())
+            .context("the peer was not met through the connection manager")
     }
 
     pub fn is_over_cm(&self) -> bool {

@@ -211,7 +211,7 @@ fn a_link_with_perftests_name_is_that_test() {
 #[test]
 fn a_flag_that_would_be_ignored_is_refused_by_name() {
     for (flags, text) in [
-        ("send_bw -R", "no flag -R; leave it out"),
+        ("send_bw --cpu_id 1", "no flag --cpu_id; use --pin_cores"),
         ("send_bw -aO", "no flag -O"),
         ("send_bw --use_cuda=0", "no flag --use_cuda"),
         ("send_bw --run_infinitely -b", "no --run_infinitely with --bidirectional"),

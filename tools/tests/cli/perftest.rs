@@ -22,7 +22,7 @@ fn a_long_flag_may_be_cut_to_any_prefix_that_only_it_has() {
     assert_eq!([&info["bandwidth_unit"], &info["Connection_type"]], ["Gb/sec", "XRC"]);
     assert_eq!([&info["TX_depth"], &document["results"]["MsgSize"]], [5, 64]);
     assert_refused("bench write_bw --cpu_", 2, "--cpu_ is ambiguous: it starts --cpu_cycles and --cpu_util");
-    assert_refused("bench write_bw --rdma", 2, "leave it out at both ends");
+    assert_refused("bench write_bw --dual", 2, "measure one port at a time");
 }
 
 #[test]
@@ -126,12 +126,12 @@ fn the_exchange_can_go_through_the_connection_manager() {
         // The server could not listen on this TCP port.
         let (_taken, port) = listen();
         for (test, server) in
-            [("write_bw -c XRC -q 2 --repeat 2", "127.0.0.9"), ("send_lat -x 0", "fe80::2:c903:c0:de01")]
+            [("write_bw -c XRC -q 2 --repeat 2", "10.0.0.9"), ("send_lat -x 0", "fe80::2:c903:c0:de01")]
         {
             let command = format!("bench {test} -z -n 20 -s 64 --verify --json --reset function -p {port}");
-            let listening = lab.start(&format!("{command} -d unix:a --bind_source_ip 127.0.0.9"));
+            let listening = lab.start(&format!("{command} -d unix:a --bind_source_ip 10.0.0.9"));
             let client =
-                lab.run(&format!("{command} -d unix:b --bind_source_ip 127.0.0.8 --timeout 30 {server}"));
+                lab.run(&format!("{command} -d unix:b --bind_source_ip 10.0.0.8 --timeout 30 {server}"));
             assert_eq!(
                 [client.json(), listening.finish().json()].map(|document| document["complete"].clone()),
                 [true; 2]

@@ -1,63 +1,71 @@
 //! Stock programs that connect with librdmacm, under `mlx4ctl run` on one host.
 
-use std::process::Command;
-
-use crate::lab::{Lab, assert_has};
-use crate::run::isolated;
-
-/// `both SERVER CLIENT`. Nothing shows that a server listens, so a client that is rejected tries again.
-const BOTH: &str = r#"both() {
-    timeout 120 $1 >server 2>&1 &
-    until timeout 120 $2 >client 2>&1; do kill -0 $! || { cat server client; echo "$1"; exit 1; }; sleep 0.1; done
-    wait $! || { cat server client; echo "$1"; exit 1; }
-    cat client
-}
-"#;
+use crate::lab::{Lab, PROGRAM, assert_has};
+use crate::run::{BOTH, isolated};
 
 #[test]
 #[ignore = "needs rdmacm-utils, perftest, iproute2 and user namespaces"]
 fn librdmacms_examples_pass() {
     let script = BOTH.to_owned()
-        + "both 'rping -s -C 3' 'rping -c -a 127.0.0.1 -C 3 -Vv'
-        both 'rping -s -C 1 -a ::' 'rping -c -a ::1 -C 1'
-        both 'ucmatose -m' 'ucmatose -m -s 127.0.0.1'
-        both udaddy 'udaddy -s 127.0.0.1'
-        both rdma_server rdma_client
-        both 'rdma_xserver -c x' 'rdma_xclient -c x'
-        both 'ib_write_bw -FR -n 20' 'ib_write_bw -FR -n 20 127.0.0.1'";
-    let out = isolated(&Lab::new(), "-d model --lid 1", &script);
+        + "pair 'rping -s -C 3' 'rping -c -a 127.0.0.1 -C 3 -Vv'
+        pair 'rping -s -C 1 -a ::' 'rping -c -a ::1 -C 1'
+        pair 'ucmatose -m' 'ucmatose -m -s 127.0.0.1'
+        pair udaddy 'udaddy -s 127.0.0.1'
+        pair rdma_server rdma_client
+        pair 'rdma_xserver -c x' 'rdma_xclient -c x'
+        pair 'ib_write_bw -FR -n 20' 'ib_write_bw -FR -n 20 127.0.0.1'";
+    for flags in ["-d model --lid 1", "-d model:link=eth"] {
+        assert_has(
+            &isolated(&Lab::new(), flags, &script),
+            &[
+                "rdma-ping-2",
+                "migrating to new event channel",
+                "rdma_client: end 0",
+                "rdma_xclient: end 0",
+                "65536 20",
+            ],
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs rdmacm-utils, iproute2 and user namespaces"]
+fn an_address_on_ethernet_needs_no_interface() {
+    let script = BOTH.to_owned()
+        + "pair 'rping -s -C 3 -a 10.0.0.1' 'rping -c -a 10.0.0.1 -C 3 -Vv'; mckey -m 239.1.2.3 -b 10.0.0.1 -s";
     assert_has(
-        &out,
-        &[
-            "rdma-ping-2",
-            "migrating to new event channel",
-            "rdma_client: end 0",
-            "rdma_xclient: end 0",
-            "65536 20",
-        ],
+        &isolated(&Lab::new(), "-d model:link=eth --address 10.0.0.1", &script),
+        &["rdma-ping-2", "mgid: ff0e::ffff:ef01:203"],
     );
 }
 
-/// Ranks spin while they wait, and here share their cores with the model.
-const MPIRUN: &str =
-    "timeout 300 mpirun --allow-run-as-root --oversubscribe --mca mpi_yield_when_idle 1 --mca btl self";
-const LIBFABRIC: &str = "--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include 'verbs;ofi_rxm'";
+/// Our end is a client beside the owner's connection manager.
+#[test]
+#[ignore = "needs perftest, iproute2 and user namespaces"]
+fn bench_connects_with_perftest_as_librdmacm_does() {
+    let mut script = BOTH.to_owned();
+    for test in ["write_bw -q 2", "read_lat", "send_lat -c UD", "send_bw -c UD -s 512"] {
+        let (ours, stock) = (format!("{PROGRAM} bench {test} -R -n 20"), format!("ib_{test} -FR -n 20"));
+        for (server, client) in [(&ours, &stock), (&stock, &ours)] {
+            script += &format!("pair '{server}' '{client} 127.0.0.1' | grep -E '^ *[0-9]+ +[24]0\\s'\n");
+        }
+    }
+    isolated(&Lab::new(), "-d model --lid 1", &script);
+}
 
 #[test]
-#[ignore = "needs Debian 12's libopenmpi-dev, iproute2 and user namespaces"]
-fn open_mpi_passes_over_xrc_and_rc() {
-    let (lab, source) = (Lab::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/mpi/alltoall.c"));
-    lab.spawn(Command::new("mpicc").arg(source), "-O1 -Wall -Werror -o alltoall").finish().output();
-    let ucx =
-        "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=rc_verbs,ud_verbs,self";
-    for (flags, transport) in [(" --only-xrc", LIBFABRIC), ("", LIBFABRIC), ("", ucx)] {
-        let out = isolated(
-            &lab,
-            &format!("-d model --lid 1{flags}"),
-            &format!("{MPIRUN} {transport} -np 4 ./alltoall"),
-        );
-        assert_has(&out, &["4 ranks have every byte"]);
+fn two_benches_connect_through_the_owners_port() {
+    for card in ["model --lid 1", "model:link=eth"] {
+        let lab = Lab::new();
+        let mut owner = lab.start(&format!("share --socket s -d {card}"));
+        owner.await_log("port 1 is ACTIVE");
+        for test in ["send_bw -b -q 3 --verify", "send_lat -c UD --repeat 2"] {
+            let bench = format!("bench {test} -R -n 20 -s 256 -d shared:s");
+            let (server, client) = (lab.start(&bench), lab.run(&format!("{bench} 127.0.0.1")));
+            assert_eq!((client.status, server.finish().status), (Some(0), Some(0)), "{client:?}");
+        }
     }
+    Lab::new().run("bench send_bw -R -c XRC").assert_fails(2, "-R is for RC and UD");
 }
 
 #[test]

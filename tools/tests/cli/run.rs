@@ -158,13 +158,20 @@ fn a_process_that_never_opens_the_device_has_no_thread_and_no_descriptor_more() 
     assert_eq!(under(&[PROGRAM, "run", "-d", "model", "--wait", "0", "--"]), alone);
 }
 
-/// `both COMMAND...` runs a server and its client.
-const BOTH: &str = r#"port=18000
+/// `both COMMAND...` runs a server and its client, which meet over TCP. `pair SERVER CLIENT` is for those that meet through
+/// the connection manager: nothing shows that such a server listens, so a client that is rejected tries again.
+pub const BOTH: &str = r#"port=18000
 both() {
     port=$((port + 1))
     timeout 120 "$@" -p $port >server 2>&1 &
     until grep -qs ":$(printf %04X $port) [0:]* 0A" /proc/net/tcp /proc/net/tcp6 || ! kill -0 $!; do sleep 0.02; done
     timeout 120 "$@" -p $port 127.0.0.1 >client 2>&1 && wait $! && ! grep -q 'invalid data' server client || { cat server client; echo "$*"; exit 1; }
+}
+pair() {
+    timeout 120 $1 >server 2>&1 &
+    until timeout 120 $2 >client 2>&1; do kill -0 $! || { cat server client >&2; exit 1; }; sleep 0.1; done
+    wait $! || { cat server client >&2; exit 1; }
+    cat client
 }
 "#;
 

@@ -3,6 +3,8 @@
 use std::hash::BuildHasher;
 
 use anyhow::{Context, Result};
+use mlx4_fabric::cm::PortSpace;
+use mlx4_fabric::sa::PathRecord;
 use mlx4_vfio::{
     AddressConfig, AddressHandle, CompletionQueue, Destination, Gid, PostError, ProtectionDomain,
     QpAttributes, Qpn, QueuePair, RcQp, Receives, SendQueueConfig, SendRequest, Srq, UcQp, UdQp, XrcDomain,
@@ -13,6 +15,7 @@ use super::buffers::{Layout, Memory, Rotor};
 use super::exchange::Record;
 use super::flags::{Atomic, Connection};
 use super::plan::{Plan, Side, Verb};
+use crate::peer::Switchboard;
 
 /// perftest's key for datagrams.
 pub(super) const QKEY: u32 = 0x1111_1111;
@@ -41,7 +44,8 @@ pub(super) struct Base<'a> {
 enum Qp {
     Rc(RcQp),
     Uc(UcQp),
-    Ud(UdQp, Option<AddressHandle>),
+    /// With the way to its peer, and the key there.
+    Ud(UdQp, Option<(AddressHandle, u32)>),
     Initiator(XrcInitiator),
     Target(XrcTarget),
 }
@@ -124,16 +128,59 @@ impl Channel {
 
         self.qps[nth].common().connect(&attributes)?;
         if let Qp::Ud(_, way) = &mut self.qps[nth] {
-            *way = Some(AddressHandle::new(
-                pd,
-                AddressConfig::to(theirs.lid)
-                    .port(path.port)
-                    .service_level(path.service_level)
-                    .global_route(attributes.global_route),
-            )?);
+            *way = Some((
+                AddressHandle::new(
+                    pd,
+                    AddressConfig::to(theirs.lid)
+                        .port(path.port)
+                        .service_level(path.service_level)
+                        .global_route(attributes.global_route),
+                )?,
+                QKEY,
+            ));
         }
         self.peer.get_or_insert(*theirs);
         Ok(())
+    }
+
+    /// Has the connection manager connect it, and gives the path. With datagrams, only the client learns its peer's QP.
+    pub(super) fn connect_by_cm(
+        &mut self,
+        switchboard: &mut Switchboard,
+        pd: &ProtectionDomain,
+        wishes: &QpAttributes,
+    ) -> Result<(PathRecord, Option<Qpn>)> {
+        match &mut self.qps[0] {
+            Qp::Rc(qp) => Ok((switchboard.connect(qp, wishes)?, None)),
+            Qp::Ud(qp, way) => {
+                let (path, server) = switchboard.introduce(qp.number())?;
+                *way =
+                    Some((path.address(pd, wishes.port)?, server.map_or(PortSpace::QKEY, |(_, qkey)| qkey)));
+                Ok((path, server.map(|(qpn, _)| qpn)))
+            }
+            _ => Err(PostError::Unsupported.into()),
+        }
+    }
+
+    /// For a datagram QP that the connection manager has introduced.
+    pub(super) fn start_datagrams(&mut self, wishes: &QpAttributes) -> Result<()> {
+        if let Qp::Ud(qp, _) = &mut self.qps[0] {
+            qp.connect(&wishes.qkey(PortSpace::QKEY))?;
+        }
+        Ok(())
+    }
+
+    /// perftest's server learns the client's QP from one datagram.
+    pub(super) fn greet(&mut self, server: Qpn) -> Result<()> {
+        let Qp::Ud(qp, Some((way, qkey))) = &mut self.qps[0] else {
+            return Err(PostError::Unsupported.into());
+        };
+        let request = SendRequest::inline(0, &[0; 4]).immediate(qp.number().get());
+        Ok(qp.post(way.qp(server, *qkey), request)?)
+    }
+
+    pub(super) fn set_peer(&mut self, theirs: Record) {
+        self.peer = Some(theirs);
     }
 
     pub(super) fn attach(&mut self, group: Gid) -> Result<()> {
@@ -184,7 +231,7 @@ impl Channel {
         match &mut qps[0] {
             Qp::Rc(qp) => post_list!(qp),
             Qp::Uc(qp) => post_list!(qp),
-            Qp::Ud(qp, Some(way)) => post_list!(qp, way.qp(peer.qpn, QKEY)),
+            Qp::Ud(qp, Some((way, qkey))) => post_list!(qp, way.qp(peer.qpn, *qkey)),
             Qp::Initiator(qp) => post_list!(qp, peer.srqn),
             Qp::Ud(_, None) | Qp::Target(_) => Err(PostError::NotConnected.into()),
         }

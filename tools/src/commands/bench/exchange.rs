@@ -44,6 +44,9 @@ pub(super) struct Record {
 }
 
 impl Record {
+    /// The length of [`Record::pack`], without its gap.
+    const PACKED: usize = 56;
+
     fn encode(&self) -> Vec<u8> {
         let Self { lid, reads, qpn, psn, buffer: RemoteAddress { address, key }, gid, srqn } = self;
         let mut text = format!("{lid:04x}:{reads:04x}:{:06x}:{psn:06x}:{key:08x}:{address:016x}:", qpn.get());
@@ -123,7 +126,17 @@ pub(super) fn terms(plan: &Plan, link: &Link, gbits: bool) -> [(&'static str, St
     };
     [
         ("the test", name(plan.test)),
-        ("--connection", if plan.group.is_some() { "UD with --mcg".into() } else { name(plan.connection) }),
+        (
+            "--connection",
+            name(plan.connection)
+                + if plan.group.is_some() {
+                    " with --mcg"
+                } else if plan.by_cm {
+                    " with -R"
+                } else {
+                    ""
+                },
+        ),
         ("--size or --all", if plan.is_sweep { "all".into() } else { plan.largest().to_string() }),
         ("--iters or --duration", length),
         ("--qp", plan.qps.to_string()),
@@ -215,9 +228,18 @@ impl<'a> Exchange<'a> {
         }
     }
 
+    /// A barrier before the ends have records, which therefore are all zeroes.
+    pub(super) fn meet_in_cm(&mut self) -> Result<()> {
+        self.swap(&vec![0; Record::PACKED + self.gap()], "the word that it connects").map(drop)
+    }
+
+    fn gap(&self) -> usize {
+        if self.version >= LONG_RECORDS_VERSION { 8 } else { 0 }
+    }
+
     /// The length is not negotiated: the peer's records are as long as ours.
     pub(super) fn records(&mut self, ours: &[Record]) -> Result<Vec<Record>> {
-        let gap = if self.version >= LONG_RECORDS_VERSION { 8 } else { 0 };
+        let gap = self.gap();
         let swap = |record: &Record| {
             if self.peer.is_over_cm() {
                 return Record::unpack(

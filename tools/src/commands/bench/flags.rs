@@ -68,11 +68,17 @@ pub struct Args {
     #[command(flatten)]
     pub(super) peer: PeerArgs,
     /// Run both ends on one port of one card
-    #[arg(long, conflicts_with_all = ["host", "ipoib", "bind_source_ip", "over_cm"])]
+    #[arg(long, conflicts_with_all = ["host", "ipoib", "bind_source_ip", "over_cm", "rdma_cm"])]
     pub(super) loopback: bool,
-    /// Carry the exchange through the fabric's connection manager, not TCP. HOST is then the server's IPoIB address or GID
+    /// Carry the exchange through the fabric's connection manager, not TCP. HOST is then an address or the GID of the server's port
     #[arg(short = 'z', long = "comm_rdma_cm")]
     pub(super) over_cm: bool,
+    /// Connect the test's QPs that way too, as librdmacm does: RC or UD. The path then decides the service level
+    #[arg(short = 'R', long = "rdma_cm")]
+    pub(super) rdma_cm: bool,
+    /// With -R on Ethernet, IP's type of service
+    #[arg(short = 'T', long, requires = "rdma_cm")]
+    pub(super) tos: Option<u8>,
     #[command(flatten)]
     pub(super) work: Work,
     #[command(flatten)]
@@ -266,8 +272,7 @@ pub fn arguments() -> Vec<OsString> {
 }
 
 /// Flags of perftest that are missing here, and what to do without them.
-const MISSING: [(&[&str], &str); 4] = [
-    (&["-R", "--rdma_cm", "-T", "--tos"], "leave it out at both ends, or use -z, which needs no TCP either"),
+const MISSING: [(&[&str], &str); 3] = [
     (&["-O", "--dualport", "--report-per-port"], "measure one port at a time, with -i"),
     (&["--numa_node", "--disable_numa", "--cpu_id"], "use --pin_cores"),
     (&["--data_validation"], "use --verify"),

@@ -31,7 +31,7 @@ pub(super) struct Lane<'a> {
     pub(super) channels: Vec<Channel>,
     pub(super) srq: Option<Srq>,
     pub(super) layout: Layout,
-    cq: CompletionQueue,
+    pub(super) cq: CompletionQueue,
     /// Where the next receive goes.
     receives: Rotor,
 }

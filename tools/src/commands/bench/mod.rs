@@ -33,7 +33,6 @@ use crate::peer::{Meeting, Peer};
 use crate::results::{Recorder, System};
 use crate::terminal::{Usage, say};
 use crew::Crew;
-use flags::Connection;
 use plan::{Plan, Side};
 use session::Way;
 use sheet::Sheet;
@@ -46,7 +45,9 @@ pub fn run(args: &Args) -> Result<()> {
     let (plan, ends) = (Plan::new(args)?, 1 + u8::from(args.loopback));
     let (recorder, locator) = (Recorder::new(&args.output)?, args.card.locator()?);
     let cores = choose_cores(args, &locator, plan.threads * u32::from(ends))?;
-    let prepare = || if args.over_cm { args.peer.prepare_for_cm() } else { args.peer.prepare(&locator) };
+    let prepare = || {
+        if args.over_cm || args.rdma_cm { args.peer.prepare_for_cm() } else { args.peer.prepare(&locator) }
+    };
     let meeting = (!args.loopback).then(prepare).transpose()?;
     let (clock, port) = (Clock::new(), args.link.like_perftest(args.work.mcg));
     if args.style.cpu_util && plan.length.count().is_some() {
@@ -64,7 +65,6 @@ pub fn run(args: &Args) -> Result<()> {
             plan.check_memory(ends)?;
             let (peer, link) = match &meeting {
                 Some(meeting) => {
-                    port.advertise(device, plan.connection == Connection::Ud)?;
                     let (peer, link) = meeting.meet_and_link(device, origin.model, &port)?;
                     (Some(peer), link)
                 }

@@ -76,6 +76,8 @@ pub(super) struct Plan {
     pub(super) cq_mod: u32,
     pub(super) inline: u32,
     pub(super) reads: u8,
+    /// The connection manager connects its QPs.
+    pub(super) by_cm: bool,
     pub(super) use_srq: bool,
     pub(super) mr_per_qp: bool,
     pub(super) events: bool,
@@ -143,6 +145,7 @@ impl Plan {
         };
         let plan = Self {
             test: *test,
+            by_cm: args.rdma_cm,
             verb,
             is_latency,
             connection,
@@ -328,6 +331,11 @@ fn check_flags(args: &Args, verb: Verb, is_latency: bool) -> Result<(), Usage> {
     let Args { test, work, queues, style, .. } = args;
     let (is_atomic, has_payload) =
         (matches!(verb, Verb::Atomic(_)), matches!(verb, Verb::Send | Verb::Write));
+    if args.rdma_cm && (work.mcg || !matches!(work.connection, Connection::Rc | Connection::Ud)) {
+        return Err(Usage(
+            "as in perftest, -R is for RC and UD without --mcg; -z needs no TCP either".into(),
+        ));
+    }
     // Each flag, whether it was given, and whether the test has it.
     let flags = [
         ("--connection UC", work.connection == Connection::Uc, has_payload),

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use mlx4_fabric::sa::SubnetAdmin;
 use mlx4_vfio::{Device, Mtu, ProtectionDomain, QpAttributes, Qpn, Srqn};
 
@@ -67,7 +67,7 @@ pub(super) fn run(
 
     let ((lanes, ours, theirs), groups) = (Default::default(), Groups::new(way.admin.as_ref()));
     let mut session = Session { args, plan: &plan, crew, exchange, lanes, groups, ours, theirs };
-    session.connect(way.link, cycle, mtu)?;
+    let mtu = session.connect(way.link, cycle, mtu)?;
     if let Some(sheet) = &mut sheet {
         sheet.begin(&plan, (mtu, is_cut), crew, [&session.ours, &session.theirs])?;
     }
@@ -109,7 +109,8 @@ impl<'a> Session<'a> {
         self.crew.device
     }
 
-    fn connect(&mut self, link: &Link, cycle: Cycle, mtu: Mtu) -> Result<()> {
+    /// Gives the MTU in use.
+    fn connect(&mut self, link: &Link, cycle: Cycle, mtu: Mtu) -> Result<Mtu> {
         let (device, plan, flags) = (self.device(), self.plan, &self.args.path);
         let pd = device.protection_domain()?;
         let domain = (plan.connection == Connection::Xrc).then(|| device.xrc_domain()).transpose()?;
@@ -125,6 +126,11 @@ impl<'a> Session<'a> {
                 memories.by_ref().take(count as usize).collect(),
             )?);
         }
+
+        let mut path = link.attributes().mtu(mtu).service_level(flags.sl).pkey_index(flags.pkey_index);
+        path =
+            path.ack_timeout(flags.qp_timeout).retries(flags.retry_count).remote_access(remote_access(plan));
+        let servers = plan.by_cm.then(|| self.connect_by_cm(&pd, &mut path)).transpose()?;
 
         let (gid, halves) = (link.gid(), 1 + usize::from(plan.has_qp_pairs()));
         for nth in 0..halves {
@@ -159,18 +165,17 @@ impl<'a> Session<'a> {
             self.groups.join(group)?;
             // Switches learn of a member a little after it has been admitted.
             device.sleep(Duration::from_millis(50));
-        } else if !self.args.loopback {
+        } else if !self.args.loopback && !plan.by_cm {
             link.check_peer(self.theirs[0].lid, self.theirs[0].gid)?;
         }
 
-        let mut path = link.attributes().mtu(mtu).service_level(flags.sl).pkey_index(flags.pkey_index);
-        path =
-            path.ack_timeout(flags.qp_timeout).retries(flags.retry_count).remote_access(remote_access(plan));
-        if let Some(gid) = self.theirs[0].gid {
-            path =
-                path.global_route(link.route_to(gid)?.hop_limit(flags.hop_limit).traffic_class(flags.tclass));
+        if let Some(servers) = servers {
+            self.finish_by_cm(&path, servers)?;
+        } else {
+            let route = |gid| link.route_to(gid).hop_limit(flags.hop_limit).traffic_class(flags.tclass);
+            path.global_route = self.theirs[0].gid.map(route);
+            self.connect_channels(&pd, path, halves)?;
         }
-        self.connect_channels(&pd, path, halves)?;
         group.map_or(Ok(()), |group| self.lanes[0].channels[0].attach(group))?;
         self.lanes.iter_mut().try_for_each(Lane::fill)?;
 
@@ -178,7 +183,44 @@ impl<'a> Session<'a> {
             self.barrier()?;
         }
         self.exchange.repeat(&self.ours, &self.theirs)?;
-        if plan.verb == Verb::Send { Ok(()) } else { self.barrier() }
+        if plan.verb != Verb::Send {
+            self.barrier()?;
+        }
+        Ok(path.mtu)
+    }
+
+    /// Gives for each channel the server's datagram QP, if this end has been told of one. The MTU becomes the path's.
+    fn connect_by_cm(&mut self, pd: &ProtectionDomain, path: &mut QpAttributes) -> Result<Vec<Option<Qpn>>> {
+        let (plan, mut servers) = (self.plan, Vec::new());
+        let wishes = path.reads_served(plan.reads).reads_outstanding(plan.reads);
+        self.exchange.meet_in_cm()?;
+        let switchboard = self.exchange.peer.switchboard()?;
+        switchboard.set_type_of_service(self.args.tos.unwrap_or(0));
+        for Lane { channels, cq, .. } in &mut self.lanes {
+            for channel in channels {
+                let (found, server) = channel.connect_by_cm(switchboard, pd, &wishes)?;
+                path.mtu = if plan.connection == Connection::Ud { path.mtu } else { found.mtu };
+                server.iter().try_for_each(|_| channel.start_datagrams(&wishes))?;
+                if let Some(server) = server.filter(|_| plan.is_latency || plan.bidirectional) {
+                    channel.greet(server)?;
+                    cq.wait(self.crew.timeout)?.context("the first datagram has not left")?.status()?;
+                }
+                servers.push(server);
+            }
+        }
+        self.exchange.meet_in_cm().map(|()| servers)
+    }
+
+    /// A server's datagram QPs start only now, so that the client's greetings take no receive.
+    fn finish_by_cm(&mut self, path: &QpAttributes, servers: Vec<Option<Qpn>>) -> Result<()> {
+        let channels = self.lanes.iter_mut().flat_map(|lane| &mut lane.channels);
+        for ((channel, theirs), server) in channels.zip(&self.theirs).zip(servers) {
+            channel.set_peer(Record { qpn: server.unwrap_or(theirs.qpn), ..*theirs });
+            if server.is_none() {
+                channel.start_datagrams(path)?;
+            }
+        }
+        Ok(())
     }
 
     /// Pairs connect crosswise: each initiator to the peer's target.

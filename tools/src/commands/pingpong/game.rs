@@ -95,7 +95,7 @@ impl<'a> Game<'a> {
             .send_psn(connection.psn)
             .receive_psn(remote.psn);
         if remote.gid != Gid::default() {
-            attributes = attributes.global_route(self.link.route_to(remote.gid)?.hop_limit(HOP_LIMIT));
+            attributes = attributes.global_route(self.link.route_to(remote.gid).hop_limit(HOP_LIMIT));
         }
         connection.target.connect(&attributes.remote_qpn(remote.initiator))?;
         connection.initiator.connect(&attributes.remote_qpn(remote.target))?;

@@ -86,7 +86,6 @@ fn play(args: &Args, device: &Device, origin: Origin, meeting: &Meeting) -> Resu
     ensure!(args.size <= limit, "--size is {}, but the card's limit is {limit}", args.size);
     require_memory(args.size.into(), "--size")?;
     args.say(&origin)?;
-    args.link.advertise(device, false)?;
     let (first, link) = meeting.meet_and_link(device, origin.model, &args.link)?;
     link.check_mtu(args.mtu)?;
     args.say(&link)?;

@@ -53,9 +53,18 @@ impl<'a> Files<'a> {
         if let Some(function) = locator.function() {
             symlink(format!("/sys/bus/pci/devices/{function}"), root.join(DEVICE).join("device"))?;
         }
+        let mut names = vec!["uverbs0".to_owned(), "rdma_cm".into()];
+        files.write("../../infiniband_mad/abi_version", "5".into())?;
+        for (port, kind) in
+            (1..=device.capabilities().ports).flat_map(|port| [(port, "umad"), (port, "issm")])
+        {
+            let name = names.push_mut(format!("{kind}{}", port - 1));
+            files.write(&format!("../../infiniband_mad/{name}/ibdev"), "mlx4_0".into())?;
+            files.write(&format!("../../infiniband_mad/{name}/port"), port.to_string())?;
+        }
         // UCX ignores a device whose file is no character device.
         fs::create_dir_all(root.join("dev/infiniband"))?;
-        for name in ["uverbs0", "rdma_cm"] {
+        for name in names {
             symlink("/dev/null", root.join("dev/infiniband").join(name))?;
         }
         files.write_ports(true).map(|()| files)
@@ -144,9 +153,10 @@ fn attributes(info: &PortInfo) -> [(&'static str, String); 9] {
 /// The P_Keys, and the GIDs up to the first empty one after those in use.
 fn tables(port: &Port, info: &PortInfo) -> Result<Vec<(String, String)>> {
     let is_ethernet = info.link_layer == LinkLayer::Ethernet;
-    let pkeys = if is_ethernet { vec![0xffff] } else { port.pkeys()? };
-    let mut files: Vec<_> =
-        (0..).zip(pkeys).map(|(index, pkey)| (format!("pkeys/{index}"), format!("{pkey:#06x}"))).collect();
+    let mut files: Vec<_> = (0..)
+        .zip(port.pkeys()?)
+        .map(|(index, pkey)| (format!("pkeys/{index}"), format!("{pkey:#06x}")))
+        .collect();
     for index in 0..info.gid_table_len as u8 {
         let gid = match port.gid(index) {
             Err(Error::Port { .. }) => None,

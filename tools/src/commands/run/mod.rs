@@ -20,10 +20,8 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 use self::files::Files;
 use crate::card::CardArgs;
-use crate::card::owner::{self, OwnerArgs};
+use crate::card::owner::{self, OwnerArgs, PERIOD};
 use crate::terminal::{Usage, progress, say};
-
-const PERIOD: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -79,8 +77,8 @@ fn attend(args: &Args) -> Result<(i32, Result<()>)> {
         Some(socket) => card.run(
             |profile| profile,
             |device, _| {
-                job.run(device, socket, || {
-                    std::thread::sleep(PERIOD);
+                job.run(device, socket, |time| {
+                    std::thread::sleep(time);
                     Ok(true)
                 })
             },
@@ -105,7 +103,7 @@ fn own(job: &mut Job<'_>, card: &CardArgs, locator: &Locator) -> Result<()> {
         |device, origin| {
             let (mut ports, server) =
                 (flags.ports(device, origin.model, listener.path())?, device.share(listener)?);
-            job.run(device, server.path(), || ports.tend(&server, progress))
+            job.run(device, server.path(), |time| ports.tend(&server, time, progress))
         },
     )
 }
@@ -128,14 +126,20 @@ struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// `tend` does the owner's work, if there is any, sleeps a little, and says whether the owner is ready.
-    fn run(&mut self, device: &Device, socket: &Path, mut tend: impl FnMut() -> Result<bool>) -> Result<()> {
+    /// `tend` does the owner's work, if there is any, for the given time, and says whether the owner is ready.
+    fn run(
+        &mut self,
+        device: &Device,
+        socket: &Path,
+        mut tend: impl FnMut(Duration) -> Result<bool>,
+    ) -> Result<()> {
         let (port, wait, start) = (device.port(self.args.owner.port())?, self.args.wait, Instant::now());
         let is_active = || port.query().map(|info| info.state == PortState::Active);
         if !is_active()? {
             progress(format_args!("waiting up to {wait} s for port {} to become ACTIVE", port.number()));
         }
-        while !(tend()? && is_active()?) {
+        while !(tend(Duration::ZERO)? && is_active()?) {
+            tend(PERIOD)?;
             ensure!(self.signals.pending().all(|signal| signal.si_signo == SIGUSR1), "interrupted");
             if start.elapsed().as_secs() >= wait.into() {
                 let lack = if is_active()? {
@@ -173,7 +177,7 @@ impl Job<'_> {
                     .and_then(|signal| kill(Pid::from_raw(child.id() as i32), signal));
             }
             match outcome {
-                Ok(()) => outcome = tend().and_then(|_| files.refresh()),
+                Ok(()) => outcome = tend(PERIOD).and_then(|_| files.refresh()),
                 // The command has been told that the card has failed, and decides when to end.
                 Err(_) => std::thread::sleep(PERIOD),
             }
