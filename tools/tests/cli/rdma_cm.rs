@@ -35,7 +35,7 @@ fn an_address_on_ethernet_needs_no_interface() {
         + "pair 'rping -s -C 3 -a 10.0.0.1' 'rping -c -a 10.0.0.1 -C 3 -Vv'; mckey -m 239.1.2.3 -b 10.0.0.1 -s";
     assert_has(
         &isolated(&Lab::new(), "-d model:link=eth --address 10.0.0.1", &script),
-        &["rdma-ping-2", "mgid: ff0e::ffff:ef01:203"],
+        &["rdma-ping-2", "dgid: ff0e::ffff:ef01:203"],
     );
 }
 
