@@ -89,6 +89,7 @@ mod stage;
 mod sync;
 mod table;
 pub mod trace;
+mod wrapping;
 
 mod error;
 

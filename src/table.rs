@@ -3,27 +3,29 @@
 //! An array over the whole range would cost each CQ as much as the device has queues, so this one follows its own
 //! count. Numbers are dealt in order, so their low bits mostly differ: those choose a place, which holds the whole
 //! number to check. Linux masks without that check, and can take a wrong number for another.
-#![allow(unsafe_code)]
 
 use rustc_hash::FxHashMap;
+
+use crate::wrapping::Wrapping;
 
 const VACANT: u32 = u32::MAX;
 /// How many places for each entry it may grow to, for numbers that were dealt to several CQs in turn.
 const MOST_SPREAD: usize = 8;
 
 pub(crate) struct Table<T> {
-    /// A power of two of them.
-    places: Box<[(u32, T)]>,
-    /// Their count, less one.
-    mask: u32,
+    places: Wrapping<Box<[(u32, T)]>>,
     /// The entries that found their place taken.
     displaced: FxHashMap<u32, T>,
     len: usize,
 }
 
+fn vacant<T: Default>() -> (u32, T) {
+    (VACANT, T::default())
+}
+
 impl<T: Default> Default for Table<T> {
     fn default() -> Self {
-        Self { places: Box::new([(VACANT, T::default())]), mask: 0, displaced: FxHashMap::default(), len: 0 }
+        Self { places: Wrapping::new(1, vacant), displaced: FxHashMap::default(), len: 0 }
     }
 }
 
@@ -34,23 +36,14 @@ impl<T: Default> Table<T> {
     }
 
     #[inline(always)]
-    fn index(&self, number: u32) -> usize {
-        let index = (number & self.mask) as usize;
-        // SAFETY: `mask` is set together with `places`, to one less than their count.
-        unsafe { std::hint::assert_unchecked(index < self.places.len()) };
-        index
-    }
-
-    /// What is in the place of `number`, whoever's it is. That is good enough for a prefetch.
-    #[inline(always)]
-    pub(crate) fn guess(&self, number: u32) -> Option<&T> {
-        self.places.get(self.index(number)).map(|(_, value)| value)
+    pub(crate) fn places(&mut self) -> Places<'_, T> {
+        Places(self.places.borrow())
     }
 
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, number: u32) -> Option<&mut T> {
-        match self.places.get_mut(self.index(number)) {
-            Some((found, value)) if *found == number => Some(value),
+        match self.places.at_mut(number) {
+            (found, value) if *found == number => Some(value),
             _ => find_displaced(&mut self.displaced, number),
         }
     }
@@ -58,14 +51,14 @@ impl<T: Default> Table<T> {
     /// Like [`Table::get_mut`], with a copy of `work` for each case. The usual one then needs no pointer to its entry.
     #[inline(always)]
     pub(crate) fn with<R>(&mut self, number: u32, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        match self.places.get_mut(self.index(number)) {
-            Some((found, value)) if *found == number => Some(work(value)),
+        match self.places.at_mut(number) {
+            (found, value) if *found == number => Some(work(value)),
             _ => find_displaced(&mut self.displaced, number).map(work),
         }
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
-        let placed = self.places.iter().filter(|(number, _)| *number != VACANT);
+        let placed = self.places.items().iter().filter(|(number, _)| *number != VACANT);
         placed
             .map(|(number, value)| (*number, value))
             .chain(self.displaced.iter().map(|(&n, value)| (n, value)))
@@ -78,33 +71,49 @@ impl<T: Default> Table<T> {
             self.place(number, value);
             self.len += 1;
         }
-        let (len, places) = (self.len, self.places.len());
+        let (len, places) = (self.len, self.places.items().len());
         if len > places || places > (4 * MOST_SPREAD * len).max(1) {
-            self.rebuild(len.next_power_of_two());
+            self.rebuild(len);
         } else if self.displaced.len() > len / 4 && places < MOST_SPREAD * len {
             self.rebuild(2 * places);
         }
     }
 
     fn remove(&mut self, number: u32) -> Option<T> {
-        match self.places.get_mut(self.index(number)) {
-            Some(place) if place.0 == number => Some(std::mem::replace(place, (VACANT, T::default())).1),
+        match self.places.at_mut(number) {
+            place if place.0 == number => Some(std::mem::replace(place, vacant()).1),
             _ => self.displaced.remove(&number),
         }
     }
 
     fn place(&mut self, number: u32, value: T) {
-        match self.places.get_mut(self.index(number)) {
-            Some(place) if place.0 == VACANT => *place = (number, value),
+        match self.places.at_mut(number) {
+            place if place.0 == VACANT => *place = (number, value),
             _ => drop(self.displaced.insert(number, value)),
         }
     }
 
     fn rebuild(&mut self, places: usize) {
-        let vacant = (0..places).map(|_| (VACANT, T::default())).collect();
-        let placed = std::mem::replace(&mut self.places, vacant).into_iter().filter(|(n, _)| *n != VACANT);
-        self.mask = (places - 1) as u32;
+        let old = std::mem::replace(&mut self.places, Wrapping::new(places as u32, vacant));
+        let placed = old.into_items().into_iter().filter(|(n, _)| *n != VACANT);
         placed.chain(std::mem::take(&mut self.displaced)).for_each(|(n, value)| self.place(n, value));
+    }
+}
+
+/// The entries of a table that are in their places, for a loop to keep in registers.
+pub(crate) struct Places<'a, T>(Wrapping<&'a mut [(u32, T)]>);
+
+impl<T> Places<'_, T> {
+    /// What is in the place of `number`, whoever's it is. That is good enough for a prefetch.
+    #[inline(always)]
+    pub(crate) fn guess(&self, number: u32) -> &T {
+        &self.0.at(number).1
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self, number: u32) -> Option<&mut T> {
+        let (found, value) = self.0.at_mut(number);
+        (*found == number).then_some(value)
     }
 }
 
@@ -127,13 +136,13 @@ mod tests {
             assert!(step > 8 || table.displaced.len() <= 250, "a step of {step} displaced most");
             for (gone, &number) in numbers.iter().enumerate() {
                 assert_eq!((table.len(), table.iter().count()), (1000 - gone, 1000 - gone));
-                assert!(table.places.len() <= 32 * table.len());
+                assert!(table.places.items().len() <= 32 * table.len());
                 assert_eq!(table.get_mut(number | 1 << 23), None);
                 assert_eq!(table.get_mut(number).copied(), Some(!number));
                 table.set(number, None);
                 assert_eq!(table.get_mut(number), None);
             }
-            assert_eq!((table.places.len(), table.displaced.capacity()), (1, 0));
+            assert_eq!((table.places.items().len(), table.displaced.capacity()), (1, 0));
         }
     }
 }

@@ -1,56 +1,74 @@
-//! `xrc_poll`, `srq_post`, `xrc_cycle` and `empty_poll`, with tokens and with owned buffers.
+//! The workloads of receive queues, through the safe API.
 
 use mlx4_vfio::{
-    Completion, CompletionQueue, OwnedSrq, OwnedSrqConfig, QpAttributes, Qpn, QueuePair, Region, Srq,
-    SrqConfig, Ticket, XrcDomain, XrcTarget,
+    Completion, CompletionQueue, OwnedSrq, OwnedSrqConfig, QpAttributes, Qpn, QueuePair, RcQp, Receives,
+    Region, SendQueueConfig, Srq, SrqConfig, Ticket, XrcDomain, XrcTarget,
 };
 
-use crate::rig::{BUFFER_BYTES, Draws, Rig, timed};
-use crate::workload::Kind;
+use crate::rig::{BATCH, BUFFER_BYTES, Rig};
+use crate::rounds::{Phase, Program};
+use crate::workload::{Kind, Workload};
 use crate::{OPS, Result};
 
-const CHAIN: usize = 16;
-
-/// One of the two kinds of SRQ. A receive's id is its SRQ's index above its buffer's, as in the peer.
-pub trait Receivers: Sized {
+/// One kind of receive queue. A receive's id is its queue's index above its buffer's, as in the peer.
+pub trait Queues: Sized {
     /// What it takes to post a buffer again.
     type Held: Default;
-    /// Buffers beyond those that are posted.
-    const SPARE: u64;
 
-    /// Full SRQs, and the number of the first. The rest follow it.
-    fn create(rig: &Rig, domain: &XrcDomain, cq: &CompletionQueue, depth: u32) -> Result<(Self, u32)>;
+    /// Full queues, with the number of their QP and of the first SRQ.
+    fn create(rig: &Rig, cq: &CompletionQueue) -> Result<(Self, [u32; 2])>;
+    fn region(&self) -> Option<&Region>;
     fn id(&self, completion: &Completion) -> u64;
     fn hold(&self, completion: Completion) -> Self::Held;
     fn repost(&mut self, held: &mut Self::Held);
-    /// All of `chain` are from one SRQ.
-    fn repost_chain(&mut self, chain: &mut [Self::Held; CHAIN]);
+
+    /// What an id alone gives. As in the peer, a poll that is timed by itself then need keep nothing.
+    fn from_id(_id: u64) -> Option<Self::Held> {
+        None
+    }
+
+    /// All of `chain` are from one queue.
+    fn repost_chain(&mut self, chain: &mut [Self::Held; BATCH]) {
+        chain.iter_mut().for_each(|held| self.repost(held));
+    }
 }
 
-pub struct Tokens {
-    srqs: Vec<Srq>,
-    /// Never touched.
-    region: Region,
+/// Gives the QP's number.
+fn connect(qp: &mut impl QueuePair) -> Result<u32> {
+    qp.connect(&QpAttributes::to(1, Qpn::new(0x48)?))?;
+    Ok(qp.number().get())
 }
 
-/// All SRQs name the same buffers.
+fn target(domain: &XrcDomain) -> Result<(u32, Box<dyn Send>)> {
+    let mut target = XrcTarget::new(domain)?;
+    Ok((connect(&mut target)?, Box::new(target)))
+}
+
+/// All queues name the same buffers.
+#[inline(always)]
 fn offset(id: u64) -> usize {
     id as u32 as usize * BUFFER_BYTES
 }
 
-impl Receivers for Tokens {
-    type Held = u64;
-    const SPARE: u64 = 0;
+pub struct OwnQueue {
+    qp: RcQp,
+    region: Region,
+}
 
-    fn create(rig: &Rig, domain: &XrcDomain, cq: &CompletionQueue, depth: u32) -> Result<(Self, u32)> {
-        let count = rig.workload.srqs as u64;
-        let srqs = (0..count)
-            .map(|_| domain.srq(&rig.pd, cq, SrqConfig::new(depth)))
-            .collect::<mlx4_vfio::Result<_>>()?;
-        let mut all = Self { srqs, region: Region::new(&rig.pd, offset(depth.into()))? };
-        (0..count).for_each(|index| (0..depth).for_each(|n| all.repost(&mut (index << 32 | u64::from(n)))));
-        let first = all.srqs.first().map_or(0, |srq| srq.number().get());
-        Ok((all, first))
+impl Queues for OwnQueue {
+    type Held = u64;
+
+    fn create(rig: &Rig, cq: &CompletionQueue) -> Result<(Self, [u32; 2])> {
+        let depth = rig.workload.depth();
+        let mut qp = RcQp::new(&rig.pd, cq, Receives::own(cq, depth), SendQueueConfig::new(1))?;
+        let qpn = connect(&mut qp)?;
+        let mut queue = Self { qp, region: Region::new(&rig.pd, offset(depth.into()))? };
+        (0..depth.into()).for_each(|mut id| queue.repost(&mut id));
+        Ok((queue, [qpn, 0]))
+    }
+
+    fn region(&self) -> Option<&Region> {
+        Some(&self.region)
     }
 
     #[inline(always)]
@@ -65,12 +83,64 @@ impl Receivers for Tokens {
 
     #[inline(always)]
     fn repost(&mut self, &mut id: &mut u64) {
+        self.qp.post_receive(id, &[self.region.destination(offset(id), BUFFER_BYTES).unwrap()]).unwrap();
+    }
+}
+
+pub struct Tokens {
+    srqs: Vec<Srq>,
+    /// Never touched.
+    region: Region,
+    _qp: Box<dyn Send>,
+}
+
+impl Queues for Tokens {
+    type Held = u64;
+
+    fn create(rig: &Rig, cq: &CompletionQueue) -> Result<(Self, [u32; 2])> {
+        let (count, depth, domain) =
+            (rig.workload.srqs as u64, rig.workload.depth(), rig.device.xrc_domain()?);
+        let (srqs, (qpn, _qp)) = if rig.workload.kind == Kind::RcSrqCycle {
+            let srq = Srq::new(&rig.pd, cq, SrqConfig::new(depth))?;
+            let mut qp = RcQp::new(&rig.pd, cq, &srq, SendQueueConfig::new(1))?;
+            (vec![srq], (connect(&mut qp)?, Box::new(qp) as _))
+        } else {
+            let srqs = (0..count).map(|_| domain.srq(&rig.pd, cq, SrqConfig::new(depth)));
+            (srqs.collect::<mlx4_vfio::Result<_>>()?, target(&domain)?)
+        };
+        let mut all = Self { srqs, region: Region::new(&rig.pd, offset(depth.into()))?, _qp };
+        (0..count).for_each(|index| (0..depth).for_each(|n| all.repost(&mut (index << 32 | u64::from(n)))));
+        let first = all.srqs.first().map_or(0, |srq| srq.number().get());
+        Ok((all, [qpn, first]))
+    }
+
+    fn region(&self) -> Option<&Region> {
+        Some(&self.region)
+    }
+
+    #[inline(always)]
+    fn id(&self, completion: &Completion) -> u64 {
+        completion.token()
+    }
+
+    #[inline(always)]
+    fn hold(&self, completion: Completion) -> u64 {
+        completion.token()
+    }
+
+    #[inline(always)]
+    fn from_id(id: u64) -> Option<u64> {
+        Some(id)
+    }
+
+    #[inline(always)]
+    fn repost(&mut self, &mut id: &mut u64) {
         let buffer = self.region.destination(offset(id), BUFFER_BYTES).unwrap();
         self.srqs[(id >> 32) as usize].post(id, &[buffer]).unwrap();
     }
 
     #[inline(always)]
-    fn repost_chain(&mut self, chain: &mut [u64; CHAIN]) {
+    fn repost_chain(&mut self, chain: &mut [u64; BATCH]) {
         let mut batch = self.srqs[(chain[0] >> 32) as usize].batch();
         for &mut id in chain {
             batch.post(id, &[self.region.destination(offset(id), BUFFER_BYTES).unwrap()]).unwrap();
@@ -81,6 +151,7 @@ impl Receivers for Tokens {
 pub struct Owned {
     srqs: Vec<OwnedSrq>,
     first: u32,
+    _qp: Box<dyn Send>,
 }
 
 impl Owned {
@@ -90,17 +161,20 @@ impl Owned {
     }
 }
 
-impl Receivers for Owned {
+impl Queues for Owned {
     type Held = (usize, Option<Ticket>);
-    const SPARE: u64 = 1;
 
-    fn create(rig: &Rig, domain: &XrcDomain, cq: &CompletionQueue, depth: u32) -> Result<(Self, u32)> {
-        let config = OwnedSrqConfig::new(depth, BUFFER_BYTES as u32);
-        let srqs: Vec<_> = (0..rig.workload.srqs)
-            .map(|_| domain.owned_srq(&rig.pd, cq, config))
-            .collect::<mlx4_vfio::Result<_>>()?;
-        let first = srqs[0].number().get();
-        Ok((Self { srqs, first }, first))
+    fn create(rig: &Rig, cq: &CompletionQueue) -> Result<(Self, [u32; 2])> {
+        let (config, domain) =
+            (OwnedSrqConfig::new(rig.workload.depth(), BUFFER_BYTES as u32), rig.device.xrc_domain()?);
+        let srqs = (0..rig.workload.srqs).map(|_| domain.owned_srq(&rig.pd, cq, config));
+        let srqs: Vec<_> = srqs.collect::<mlx4_vfio::Result<_>>()?;
+        let (first, (qpn, _qp)) = (srqs[0].number().get(), target(&domain)?);
+        Ok((Self { srqs, first, _qp }, [qpn, first]))
+    }
+
+    fn region(&self) -> Option<&Region> {
+        None
     }
 
     #[inline(always)]
@@ -119,7 +193,7 @@ impl Receivers for Owned {
     }
 
     #[inline(always)]
-    fn repost_chain(&mut self, chain: &mut [Self::Held; CHAIN]) {
+    fn repost_chain(&mut self, chain: &mut [Self::Held; BATCH]) {
         let mut batch = self.srqs[chain[0].0].batch();
         for (_, ticket) in chain {
             batch.repost(ticket.take().unwrap()).unwrap();
@@ -127,53 +201,82 @@ impl Receivers for Owned {
     }
 }
 
-/// Takes one completion, checks its status, and adds it to the sum.
+/// Checks a completion's status, and adds it to the sum.
 #[inline(always)]
-fn consume<R: Receivers>(cq: &mut CompletionQueue, receivers: &R, sum: &mut u64) -> R::Held {
-    let Ok(Some(completion)) = cq.poll() else { panic!("a completion is bad or missing") };
+fn consume<Q: Queues>(completion: Completion, queues: &Q, sum: &mut u64) -> Q::Held {
     assert!(completion.status().is_ok());
-    let id = receivers.id(&completion);
-    *sum = sum.wrapping_add(id ^ u64::from(completion.byte_count()));
-    receivers.hold(completion)
+    *sum = sum.wrapping_add(queues.id(&completion) ^ u64::from(completion.byte_count()));
+    queues.hold(completion)
+}
+
+#[inline(always)]
+fn poll_batch(cq: &mut CompletionQueue, each: impl FnMut(Completion)) {
+    assert!(matches!(cq.poll_batch(BATCH, each), Ok(BATCH)), "a completion is bad or missing");
+}
+
+#[inline(always)]
+fn poll_into<Q: Queues>(cq: &mut CompletionQueue, queues: &Q, held: &mut [Q::Held; BATCH], sum: &mut u64) {
+    let mut place = 0;
+    poll_batch(
+        cq,
+        #[inline(always)]
+        |completion| {
+            held[place % BATCH] = consume(completion, queues, sum);
+            place += 1;
+        },
+    );
 }
 
 #[inline(never)]
-fn poll<R: Receivers>(cq: &mut CompletionQueue, receivers: &R, held: &mut [R::Held]) -> u64 {
+fn poll<Q: Queues, const BATCHED: bool>(cq: &mut CompletionQueue, queues: &Q, held: &mut [Q::Held]) -> u64 {
     let mut sum = 0;
-    for place in held {
-        *place = consume(cq, receivers, &mut sum);
+    if BATCHED && Q::from_id(0).is_some() {
+        for _ in 0..OPS / BATCH {
+            poll_batch(cq, #[inline(always)] |completion| drop(consume(completion, queues, &mut sum)));
+        }
+    } else if BATCHED {
+        for batch in held.as_chunks_mut().0 {
+            poll_into(cq, queues, batch, &mut sum);
+        }
+    } else {
+        for place in held {
+            let Ok(Some(completion)) = cq.poll() else { panic!("a completion is bad or missing") };
+            *place = consume(completion, queues, &mut sum);
+        }
     }
     sum
 }
 
 #[inline(never)]
-fn post<R: Receivers, const CHAINED: bool>(receivers: &mut R, held: &mut [R::Held]) {
-    if !CHAINED {
-        for held in held {
-            receivers.repost(held);
+fn post<Q: Queues, const CHAINED: bool>(queues: &mut Q, held: &mut [Q::Held]) -> u64 {
+    if CHAINED {
+        for chain in held.as_chunks_mut().0 {
+            queues.repost_chain(chain);
         }
     } else {
-        for chain in held.as_chunks_mut().0 {
-            receivers.repost_chain(chain);
+        for held in held {
+            queues.repost(held);
         }
     }
+    0
 }
 
 #[inline(never)]
-fn cycle<R: Receivers, const CHAINED: bool>(cq: &mut CompletionQueue, receivers: &mut R) -> u64 {
-    let mut sum = 0;
-    if !CHAINED {
-        for _ in 0..OPS {
-            let mut held = consume(cq, receivers, &mut sum);
-            receivers.repost(&mut held);
-        }
-    } else {
-        let mut held: [R::Held; CHAIN] = Default::default();
-        for _ in 0..OPS / CHAIN {
-            for place in &mut held {
-                *place = consume(cq, receivers, &mut sum);
-            }
-            receivers.repost_chain(&mut held);
+fn cycle<Q: Queues, const CHAINED: bool>(cq: &mut CompletionQueue, queues: &mut Q) -> u64 {
+    let (mut sum, mut held) = (0, Default::default());
+    for _ in 0..OPS / BATCH {
+        if CHAINED {
+            poll_into(cq, queues, &mut held, &mut sum);
+            queues.repost_chain(&mut held);
+        } else {
+            poll_batch(
+                cq,
+                #[inline(always)]
+                |completion| {
+                    let mut held = consume(completion, queues, &mut sum);
+                    queues.repost(&mut held);
+                },
+            );
         }
     }
     sum
@@ -187,90 +290,46 @@ fn poll_empty(cq: &mut CompletionQueue) -> u64 {
     0
 }
 
-/// The card's side of the SRQs.
-struct Deliveries {
-    draws: Draws,
-    target: u32,
-    first_srqn: u32,
-    /// Each SRQ's buffers. They are reposted in the order of their completions, so they come round in turn.
-    buffers: u64,
-    /// For each SRQ, how many messages it has had, and the address of its first buffer.
-    progress: Vec<(u64, u64)>,
-    /// The SRQs of this round's messages.
-    used: Vec<u32>,
+pub struct Receiver<Q: Queues> {
+    workload: Workload,
+    held: Vec<Q::Held>,
+    queues: Q,
+    cq: CompletionQueue,
+    numbers: [u32; 3],
 }
 
-impl Deliveries {
-    /// Delivers one round, and gives the sum that consuming it must come to.
-    fn round(&mut self, rig: &Rig) -> Result<u64> {
-        let (mut card, chain) = (rig.card.script(), rig.workload.chain);
-        let (mut sum, mut index) = (0u64, 0);
-        self.used.clear();
-        for n in 0..if self.progress.is_empty() { 0 } else { OPS } {
-            let mut chosen = n % chain != 0;
-            while !chosen {
-                index = self.draws.next() % self.progress.len();
-                chosen = card.posted(self.first_srqn + index as u32)? as usize >= chain;
-            }
-            let (srqn, len) = (self.first_srqn + index as u32, 1 + self.draws.next() % BUFFER_BYTES);
-            let segment = card.deliver(self.target, srqn, len as u32)?;
-            let (taken, base) = &mut self.progress[index];
-            if *taken == 0 {
-                *base = segment.address;
-            }
-            let buffer = *taken % self.buffers;
-            assert_eq!(
-                (segment.address, segment.len),
-                (*base + buffer * BUFFER_BYTES as u64, BUFFER_BYTES as u32)
-            );
-            *taken += 1;
-            self.used.push(srqn);
-            sum = sum.wrapping_add(((index as u64) << 32 | buffer) ^ len as u64);
-        }
-        Ok(sum)
+impl<Q: Queues> Receiver<Q> {
+    pub fn new(rig: &Rig) -> Result<Self> {
+        let cq = rig.completion_queue()?;
+        let (queues, [qpn, srqn]) = Q::create(rig, &cq)?;
+        let held = (0..OPS).map(|_| Q::Held::default()).collect();
+        Ok(Self { workload: rig.workload, held, queues, numbers: [cq.number(), qpn, srqn], cq })
     }
 }
 
-pub fn run<R: Receivers>(rig: &Rig, rounds: usize) -> Result<Vec<f64>> {
-    let (kind, srqs, chain) = (rig.workload.kind, rig.workload.srqs, rig.workload.chain);
-    let depth = if srqs == 1 { 2047 } else { 63 };
-    let (mut cq, domain) = (rig.completion_queue()?, rig.device.xrc_domain()?);
-    let (mut receivers, first_srqn) = R::create(rig, &domain, &cq, depth)?;
-    let mut target = XrcTarget::new(&domain)?;
-    target.connect(&QpAttributes::to(1, Qpn::new(0x48)?))?;
-    let mut deliveries = Deliveries {
-        draws: Draws::new(),
-        target: target.number().get(),
-        first_srqn,
-        buffers: u64::from(depth) + R::SPARE,
-        progress: vec![(0, 0); srqs],
-        used: Vec::new(),
-    };
+impl<Q: Queues> Program for Receiver<Q> {
+    fn numbers(&self) -> [u32; 3] {
+        self.numbers
+    }
 
-    let mut held: Vec<_> = (0..OPS).map(|_| R::Held::default()).collect();
-    let post = if chain == 1 { post::<R, false> } else { post::<R, true> };
-    let cycle = if chain == 1 { cycle::<R, false> } else { cycle::<R, true> };
-    let mut times = Vec::with_capacity(rounds);
-    for _ in 0..rounds {
-        let (expected, mut sum) = (deliveries.round(rig)?, 0);
-        match kind {
-            Kind::XrcPoll => {
-                times.push(timed(&mut || sum = poll(&mut cq, &receivers, &mut held)));
-                post(&mut receivers, &mut held);
-            }
-            Kind::SrqPost => {
-                sum = poll(&mut cq, &receivers, &mut held);
-                times.push(timed(&mut || post(&mut receivers, &mut held)));
-            }
-            Kind::XrcCycle => times.push(timed(&mut || sum = cycle(&mut cq, &mut receivers))),
-            _ => times.push(timed(&mut || sum = poll_empty(&mut cq))),
-        }
-        assert_eq!(sum, expected);
-        rig.assert_drained(&cq)?;
-        let mut card = rig.card.script();
-        for &srqn in &deliveries.used {
-            assert_eq!(card.posted(srqn)?, depth, "an SRQ is not full again");
+    fn run(&mut self, phase: Phase) -> u64 {
+        let Self { workload, held, queues, cq, .. } = self;
+        match (phase, workload.batch, workload.chain) {
+            (Phase::Poll, 1, _) => poll::<Q, false>(cq, queues, held),
+            (Phase::Poll, ..) => poll::<Q, true>(cq, queues, held),
+            (Phase::Post, _, 1) => post::<Q, false>(queues, held),
+            (Phase::Post, ..) => post::<Q, true>(queues, held),
+            (Phase::Cycle, _, 1) => cycle::<Q, false>(cq, queues),
+            (Phase::Cycle, ..) => cycle::<Q, true>(cq, queues),
+            _ => poll_empty(cq),
         }
     }
-    Ok(times)
+
+    fn expect(&mut self, wr_ids: &[u64]) {
+        self.held.iter_mut().zip(wr_ids.iter().flat_map(|&id| Q::from_id(id))).for_each(|(place, held)| *place = held);
+    }
+
+    fn buffer(&self, wr_id: u64) -> Option<(u64, u32)> {
+        self.queues.region().map(|region| (region.remote().address + offset(wr_id) as u64, region.key()))
+    }
 }

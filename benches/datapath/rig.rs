@@ -1,15 +1,15 @@
-//! What every workload needs: a scripted card, the peer's random draws, and a stopwatch.
-
-use std::time::Instant;
+//! What every workload needs: a scripted card, and the peer's random draws.
 
 use mlx4_vfio::model::Card;
-use mlx4_vfio::{CompletionQueue, CqConfig, CqeSize, Device, OpenOptions, Profile, ProtectionDomain};
+use mlx4_vfio::{CompletionQueue, CqConfig, CqeSize, Device, OpenOptions, Profile, ProtectionDomain, Srqn};
 
+use crate::Result;
 use crate::workload::Workload;
-use crate::{OPS, Result};
 
 const CQ_ENTRIES: u32 = 2048;
 pub const BUFFER_BYTES: usize = 4096;
+/// The most completions in one poll, and requests in one chain.
+pub const BATCH: usize = 16;
 
 pub struct Rig {
     pub workload: Workload,
@@ -22,22 +22,15 @@ impl Rig {
     pub fn new(workload: Workload) -> Result<Self> {
         let card = Card::new(&"clock=virtual,doorbells=memory".parse()?);
         let cqe_size = if workload.cqe_bytes == 32 { CqeSize::Bytes32 } else { CqeSize::Bytes64 };
-        let options =
-            OpenOptions::new().cqe_size(cqe_size).profile(Profile::default().srqs(4096).regions(4096));
-        let device = options.open(&card.clone().into())?;
+        let options = OpenOptions::new().cqe_size(cqe_size).blueflame(workload.blueflame);
+        let device =
+            options.profile(Profile::default().srqs(4096).regions(4096)).open(&card.clone().into())?;
         Ok(Self { workload, pd: device.protection_domain()?, card, device })
     }
 
     /// The peer's one CQ serves more receives than it holds.
     pub fn completion_queue(&self) -> Result<CompletionQueue> {
         Ok(self.device.completion_queue(CqConfig::new(CQ_ENTRIES - 1).overcommit(true))?)
-    }
-
-    /// Checks that every entry has been given back to the card.
-    pub fn assert_drained(&self, cq: &CompletionQueue) -> Result {
-        let mut card = self.card.script();
-        assert_eq!(card.consumer_index(cq.number())?, card.producer_index(cq.number())?);
-        Ok(())
     }
 }
 
@@ -54,10 +47,16 @@ impl Draws {
     }
 }
 
-/// Runs one phase, and gives nanoseconds for each operation. It keeps its symbol for callgrind.
-#[inline(never)]
-pub fn timed(phase: &mut dyn FnMut()) -> f64 {
-    let start = Instant::now();
-    phase();
-    start.elapsed().as_nanos() as f64 / OPS as f64
+pub type Rows = [[u8; 32]; 64];
+
+/// What inline sends carry, in turn.
+pub fn inline_rows() -> Rows {
+    let mut draws = Draws::new();
+    std::array::from_fn(|_| std::array::from_fn(|_| draws.next() as u8))
+}
+
+/// That of send number `n`.
+#[inline(always)]
+pub fn remote_srqn(n: u64) -> Srqn {
+    Srqn::new(0x40 + (n % 64) as u32).unwrap()
 }

@@ -45,6 +45,13 @@ impl<'a> Script<'a> {
         &mut self.fabric.devices[self.index]
     }
 
+    /// For a caller whose buffers lie in no region, and that checks each address and key itself.
+    #[must_use]
+    pub fn without_regions(mut self) -> Self {
+        self.device().hca.skips_keys = true;
+        self
+    }
+
     /// Runs a step on a QP in one of `states`.
     fn with_qp<T>(
         &mut self,
@@ -151,6 +158,7 @@ impl<'a> Script<'a> {
 
 impl Drop for Script<'_> {
     fn drop(&mut self) {
+        self.device().hca.skips_keys = false;
         // A completion may have started a moderation period.
         self.engine.stir();
     }

@@ -9,6 +9,7 @@ use crate::ids::{Qpn, Srqn};
 use crate::qp::opcode;
 use crate::srq::{Ticket, repost_dropped};
 use crate::wq::Taken;
+use crate::xrc::receiving_srq;
 
 /// Which kind of request completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -206,6 +207,11 @@ impl Completion {
     pub(crate) fn sent_immediate(&self) -> bool {
         self.entry.flags.is_send()
             && matches!(self.entry.flags.opcode(), opcode::SEND_IMMEDIATE | opcode::WRITE_IMMEDIATE)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_xrc_receive(&self) -> bool {
+        self.entry.flags.is_good_receive() && receiving_srq(self.qpn(), 0).is_some()
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromZeros, transmute, transmute_ref};
 
 use crate::bits::{Bits, bits};
-use crate::dma::EntryRing;
+use crate::dma::{EntryRing, EntryRun, Pattern};
 use crate::error::{Syndrome, WorkError};
 use crate::ids::Qpn;
 use crate::wq::CqeBytes;
@@ -50,6 +50,11 @@ impl Entry {
     #[inline(always)]
     pub(super) fn read(ring: &EntryRing, index: u32) -> Option<Self> {
         ring.get::<Cqe>(index).map(|(cqe, last)| Self::new(cqe, last))
+    }
+
+    #[inline(always)]
+    pub(super) fn next_of(run: &EntryRun<'_>) -> Option<Self> {
+        run.get::<Cqe>().map(|(cqe, last)| Self::new(cqe, last))
     }
 
     #[inline(always)]
@@ -171,10 +176,15 @@ impl Flags {
         OPCODE.of(self.0) as u8
     }
 
-    /// The common case, in one test.
     #[inline(always)]
     pub(super) fn is_good_receive(self) -> bool {
-        const { assert!(RECEIVE_IMMEDIATE == RECEIVE + 1) };
-        self.0.wrapping_sub(OPCODE.place(RECEIVE)) & (IS_SEND.mask | OPCODE.mask) & !OPCODE.place(1_u8) == 0
+        GOOD_RECEIVE.fits(self.0)
     }
 }
+
+/// The common case, in one test.
+pub(super) const GOOD_RECEIVE: Pattern = {
+    assert!(RECEIVE_IMMEDIATE == RECEIVE + 1);
+    let one = 1 << OPCODE.mask.trailing_zeros();
+    Pattern::new(RECEIVE as u32 * one, IS_SEND.mask | OPCODE.mask & !one)
+};

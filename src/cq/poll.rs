@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use super::Completion;
 use super::completion::Outcome;
-use super::cqe::{self, ERROR, Entry, Flags, RECEIVE, RECEIVE_INVALIDATE, RECEIVE_WRITE};
-use crate::dma::{DoorbellRecord, EntryRing, barrier};
+use super::cqe::{self, ERROR, Entry, Flags, GOOD_RECEIVE, RECEIVE, RECEIVE_INVALIDATE, RECEIVE_WRITE};
+use crate::dma::{DoorbellRecord, EntryRing, EntryRun, RecordWord, barrier};
 use crate::error::BadCompletion;
-use crate::ids::{MASK_24, Qpn, Srqn};
+use crate::ids::{MASK_24, Qpn};
 use crate::qp::opcode;
 use crate::sync::lock;
-use crate::table::Table;
+use crate::table::{Places, Table};
 use crate::wq::{
-    Attachments, Attention, CqeBytes, Locked, Queue, Receiver, Route, SharedCompleter, SrqUser, Taken,
-    Unpolled, WrIds,
+    Attachments, Attention, CqeBytes, Locked, Queue, Receiver, Route, SharedCompleter, SrqCompleter, SrqUser,
+    Taken, Unpolled, WrIds,
 };
 use crate::xrc::{SrqTable, receiving_srq};
 
@@ -31,6 +31,26 @@ pub(crate) fn queue_of(cqe: &CqeBytes) -> Queue {
 #[inline(never)]
 fn complete_shared(srq: &SharedCompleter, slot: u16) -> Option<u64> {
     lock(srq).complete(slot).map(|taken| taken.wr_id)
+}
+
+/// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on the one at `index`.
+#[inline(always)]
+fn look_ahead(ring: &EntryRing, index: u32, srqs: &Places<'_, SrqCompleter>) {
+    const DISTANCE: u32 = 16;
+    // If it is no XRC receive, a prefetch is wasted.
+    if let Some(entry) = Entry::read(ring, index.wrapping_add(DISTANCE)) {
+        srqs.guess(entry.rqpn_or_srqn()).prefetch(entry.wqe_index());
+    }
+}
+
+/// Gives the entries before `index` back to the card. This comes before their slots are freed, and not once a batch: a
+/// slot that is posted and completes again must find the room that its queue has claimed.
+#[inline(always)]
+fn give_back(record: RecordWord<'_>, index: u32) {
+    // The card may overwrite an entry as soon as it sees the index pass it.
+    barrier::after_reads();
+    record.set(index);
+    barrier::after_writes();
 }
 
 /// All that only a CQ's poller uses.
@@ -83,7 +103,7 @@ impl Consumer {
             (Some(entry), Attention::LOOK_AHEAD) => {
                 // There a jump is nothing beside a cache miss.
                 std::hint::cold_path();
-                self.look_ahead();
+                look_ahead(&self.ring, index, &self.xrc_srqs.places());
                 (entry, index.wrapping_add(1))
             }
             (None, attention) if attention != Attention::TAKE_LOCK && !has_failed() => return Ok(None),
@@ -94,25 +114,56 @@ impl Consumer {
         self.complete(entry).map(Some)
     }
 
-    /// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on this one.
+    /// Gives `each` the good XRC receives that come next, up to `limit`, and says how many. It stops before any other CQE,
+    /// and whenever the CQ needs attention. With those left to [`Consumer::poll`], the ring's shape stays in registers.
     #[inline(always)]
-    fn look_ahead(&self) {
-        const DISTANCE: u32 = 16;
-        if let Some(entry) = Entry::read(&self.ring, self.index.wrapping_add(DISTANCE)) {
-            // If it is no XRC receive, a prefetch is wasted.
-            self.xrc_srqs.prefetch(Srqn::from_word(entry.rqpn_or_srqn()), entry.wqe_index());
+    pub(crate) fn take_xrc_receives(&mut self, limit: usize, each: &mut impl FnMut(Completion)) -> usize {
+        /// Stores the consumer index once, also if `each` panics.
+        struct Progress<'a>(EntryRun<'a>, &'a mut u32);
+
+        impl Drop for Progress<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                *self.1 = self.0.index();
+            }
         }
+
+        let Self { ring, index, record, attachments, xrc_srqs, .. } = self;
+        let (first, record, attachments, mut srqs) =
+            (*index & MASK_24, record.word(), &**attachments, xrc_srqs.places());
+        let Progress(run, _) = &mut Progress(ring.run(first, limit, GOOD_RECEIVE), index);
+        while let Some(entry) = Entry::next_of(run)
+            && let Some(srqn) = receiving_srq(entry.qpn(), entry.rqpn_or_srqn())
+        {
+            let attention = attachments.attention();
+            if attention != Attention::NONE {
+                std::hint::cold_path();
+                if attention == Attention::TAKE_LOCK {
+                    break;
+                }
+                look_ahead(ring, run.index(), &srqs);
+            }
+            let Some(receive) = srqs.get_mut(srqn.get()).and_then(|srq| srq.posted(entry.wqe_index())) else {
+                std::hint::cold_path();
+                break;
+            };
+            run.advance();
+            give_back(record, run.index());
+            each(Completion::new(entry, receive.complete(), Some(srqn), Outcome::Received));
+        }
+        (run.index() - first) as usize
     }
 
-    /// Gives entries back to the card. This comes before their slots are freed, and not once a batch: a
-    /// slot that is posted and completes again must find the room that its queue has claimed.
+    /// Whether a poll would find nothing.
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        Entry::read(&self.ring, self.index).is_none() && self.attachments.attention() != Attention::TAKE_LOCK
+    }
+
     #[inline(always)]
     pub(super) fn consume_up_to(&mut self, index: u32) {
         self.index = index;
-        // The card may overwrite an entry as soon as it sees the index pass it.
-        barrier::after_reads();
-        self.record.set(index & MASK_24);
-        barrier::after_writes();
+        give_back(self.record.word(), index & MASK_24);
     }
 
     /// Checks a CQE against what its queue has outstanding, and frees the request's slot.

@@ -68,7 +68,8 @@ impl CompletionQueue {
         self.consumer.poll(|| self.failure.is_stopped())
     }
 
-    /// Gives `each` the next completions, up to `limit` of them, and says how many there were.
+    /// Gives `each` the next completions, up to `limit` of them, and says how many there were. For XRC receives this is
+    /// the faster way.
     ///
     /// # Errors
     /// As for [`poll`](CompletionQueue::poll). Those before the bad entry have been given.
@@ -78,13 +79,22 @@ impl CompletionQueue {
         limit: usize,
         mut each: impl FnMut(Completion),
     ) -> Result<usize, BadCompletion> {
-        for count in 0..limit {
-            match self.poll()? {
-                Some(completion) => each(completion),
-                None => return Ok(count),
+        let (mut count, mut expects_xrc) = (0, true);
+        loop {
+            if expects_xrc {
+                count += self.consumer.take_xrc_receives(limit - count, &mut each);
             }
+            let Some(completion) = (if count < limit { self.poll()? } else { None }) else {
+                return Ok(count);
+            };
+            (count, expects_xrc) = (count + 1, completion.is_xrc_receive());
+            each(completion);
         }
-        Ok(limit)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.consumer.is_empty() && !self.failure.is_stopped()
     }
 
     /// When one of its completions was written, on the card's [clock](crate::Device::clock). `None` unless the CQ was

@@ -73,7 +73,7 @@ enum Side {
 }
 
 impl Device {
-    fn attach(socket: &std::path::Path, blueflame: bool) -> Result<Self> {
+    fn attach(socket: &std::path::Path, blueflame: Option<bool>) -> Result<Self> {
         let (context, events, identity, connection) = crate::share::attach(socket, blueflame)?;
         Ok(Self {
             side: Side::Client(connection),
@@ -106,6 +106,11 @@ impl Device {
     /// Whether another process owns the card.
     pub fn is_client(&self) -> bool {
         self.context.is_client
+    }
+
+    /// Whether its QPs use [BlueFlame](OpenOptions::blueflame).
+    pub fn has_blueflame(&self) -> bool {
+        self.context.bar2.blueflame.is_some()
     }
 
     /// Opens the card that `name` gives as a [`Locator`](crate::Locator), with the default

@@ -29,7 +29,7 @@ pub struct OpenOptions {
     pub(super) cqe_size: Option<CqeSize>,
     pub(super) interrupts: bool,
     pub(super) completion_vectors: u8,
-    pub(super) blueflame: bool,
+    pub(super) blueflame: Option<bool>,
     pub(super) management: bool,
     pub(super) link_layers: BTreeMap<u8, LinkLayer>,
     pub(super) ethernet_mtu: u16,
@@ -45,7 +45,7 @@ impl Default for OpenOptions {
             cqe_size: None,
             interrupts: true,
             completion_vectors: 3,
-            blueflame: false,
+            blueflame: None,
             management: false,
             link_layers: BTreeMap::new(),
             ethernet_mtu: 1500,
@@ -75,8 +75,9 @@ impl OpenOptions {
         completion_vectors: u8,
         /// Sets whether to use BlueFlame, which writes a request into the card and so spares it a read from host
         /// memory. It serves inline requests and reads of up to 256 bytes that are posted outside a batch, on
-        /// as many QPs as the card has registers (7168). The default is no: it needs root, and a kernel that
-        /// lets sysfs map a BAR of a function on vfio-pci.
+        /// as many QPs as the card has registers (7168). It needs an owner that starts as root, and a kernel that
+        /// lets sysfs map a BAR of a function on vfio-pci. By default it is used where the host allows, and otherwise
+        /// a warning is logged. `true` makes that an error.
         blueflame: bool,
         /// Sets whether to take QP0 and QP1 from the firmware, which [`Device::management_class`] needs. The driver
         /// then answers subnet managers and performance queries. The default is no.

@@ -1,6 +1,7 @@
 //! A ring that the card fills and software reads in place: a CQ or an EQ.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -99,6 +100,22 @@ impl EntryRing {
         is_written.then(|| (unsafe { entry.cast().as_ref() }, last))
     }
 
+    /// Up to `limit` entries from `index` on that fit `pattern`, for the ring's one consumer. The ring's last is never among
+    /// them, so that no count wraps within a run.
+    #[inline(always)]
+    pub(crate) fn run(&self, index: u32, limit: usize, pattern: Pattern) -> EntryRun<'_> {
+        let before_last = !index & (self.entries - 1);
+        let owner = index.wrapping_mul(self.lap_factor) & OWNER_BIT;
+        EntryRun {
+            next: self.entry(index),
+            index,
+            end: index + limit.min(before_last as usize) as u32,
+            stride: self.stride as usize,
+            pattern: Pattern { least: pattern.least | owner, mask: pattern.mask | OWNER_BIT },
+            _ring: PhantomData,
+        }
+    }
+
     /// A copy of the entry, if the card has written it. Any thread may ask, but if the consumer passes the entry
     /// meanwhile, the bytes mean nothing.
     pub(crate) fn copy_out(&self, index: u32) -> Option<[u8; ENTRY_BYTES]> {
@@ -116,5 +133,65 @@ impl EntryRing {
         // SAFETY: both are in their buffers, and `&mut self` shows that the consumer has not borrowed the destination.
         unsafe { old.entry(from).copy_to(self.entry(to), LAST) };
         self.last_dword(to).store(old.last_dword(from).load(Relaxed) & !OWNER_BIT | owner, Relaxed);
+    }
+}
+
+/// A test of an entry's last dword: less `least`, it has no bit of `mask`.
+#[derive(Clone, Copy)]
+pub(crate) struct Pattern {
+    least: u32,
+    mask: u32,
+}
+
+impl Pattern {
+    /// The mask must stop a borrow before the owner bit.
+    pub(crate) const fn new(least: u32, mask: u32) -> Self {
+        assert!(least < OWNER_BIT / 2 && mask & OWNER_BIT / 2 != 0);
+        Self { least, mask }
+    }
+
+    #[inline(always)]
+    pub(crate) fn fits(self, last: u32) -> bool {
+        last.wrapping_sub(self.least) & self.mask == 0
+    }
+}
+
+/// Entries that follow each other in memory. They have one owner bit, so one test does for that and for a pattern.
+pub(crate) struct EntryRun<'a> {
+    next: NonNull<u8>,
+    index: u32,
+    end: u32,
+    stride: usize,
+    pattern: Pattern,
+    _ring: PhantomData<&'a EntryRing>,
+}
+
+impl EntryRun<'_> {
+    /// That of the next entry.
+    #[inline(always)]
+    pub(crate) fn index(&self) -> u32 {
+        self.index
+    }
+
+    /// Like [`EntryRing::get`], for the next entry.
+    #[inline(always)]
+    pub(crate) fn get<T: FromBytes + Immutable + Unaligned>(&self) -> Option<(&T, u32)> {
+        const { assert!(size_of::<T>() <= LAST) };
+        if self.index == self.end {
+            return None;
+        }
+        // SAFETY: as in `EntryRing::last_dword`. `end` keeps `next` within the ring.
+        let last = unsafe { self.next.add(LAST).cast::<AtomicU32>().as_ref() }.load(Relaxed);
+        barrier::after_reads();
+        // SAFETY: as in `EntryRing::get`.
+        self.pattern.fits(last).then(|| (unsafe { self.next.cast().as_ref() }, last))
+    }
+
+    #[inline(always)]
+    pub(crate) fn advance(&mut self) {
+        if self.index != self.end {
+            // SAFETY: the ring's last entry is still ahead.
+            (self.next, self.index) = (unsafe { self.next.add(self.stride) }, self.index + 1);
+        }
     }
 }

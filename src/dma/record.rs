@@ -43,18 +43,29 @@ impl DoorbellRecord {
     }
 
     #[inline(always)]
-    fn word(&self) -> &AtomicU32 {
+    pub(crate) fn word(&self) -> RecordWord<'_> {
         // SAFETY: the word is mapped and aligned, and the card only reads it.
-        unsafe { self.word.as_ref() }
+        RecordWord(unsafe { self.word.as_ref() })
     }
 
     #[inline(always)]
     pub(crate) fn set(&self, value: u32) {
-        self.word().store(value.to_be(), Relaxed);
+        self.word().set(value);
     }
 
     pub(crate) fn get(&self) -> u32 {
-        u32::from_be(self.word().load(Relaxed))
+        u32::from_be(self.word().0.load(Relaxed))
+    }
+}
+
+/// A record's address, which stays in a register across the barriers that would have it loaded again.
+#[derive(Clone, Copy)]
+pub(crate) struct RecordWord<'a>(&'a AtomicU32);
+
+impl RecordWord<'_> {
+    #[inline(always)]
+    pub(crate) fn set(self, value: u32) {
+        self.0.store(value.to_be(), Relaxed);
     }
 }
 

@@ -23,16 +23,21 @@ pub(crate) struct Bar2 {
 }
 
 impl Bar2 {
-    pub(crate) fn map(platform: &dyn Platform, caps: &Capabilities, blueflame: bool) -> Result<Self> {
-        match caps.blueflame {
-            _ if !blueflame => Ok(Self { uars: platform.map_bar(UAR_BAR)?, blueflame: None }),
-            Some(_) => {
-                let (uars, combining) =
-                    platform.map_combining_bar(UAR_BAR, u64::from(caps.uars) * PAGE as u64)?;
-                Ok(Self { uars, blueflame: Some(combining) })
+    /// Without a `wish`, it has BlueFlame if it can.
+    pub(crate) fn map(platform: &dyn Platform, caps: &Capabilities, wish: Option<bool>) -> Result<Self> {
+        let combining = || match caps.blueflame {
+            Some(_) => platform.map_combining_bar(UAR_BAR, u64::from(caps.uars) * PAGE as u64),
+            None => Err(Error::host("this card has no BlueFlame", "do without BlueFlame")),
+        };
+        match (wish != Some(false)).then(combining) {
+            Some(Ok((uars, registers))) => return Ok(Self { uars, blueflame: Some(registers) }),
+            Some(Err(Error::Host { problem, .. })) if wish.is_none() => {
+                log::warn!("small messages will take longer: {problem}");
             }
-            None => Err(Error::Unsupported("this card has no BlueFlame; do without it".into())),
+            Some(Err(error)) => return Err(error),
+            None => {}
         }
+        Ok(Self { uars: platform.map_bar(UAR_BAR)?, blueflame: None })
     }
 }
 

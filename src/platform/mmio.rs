@@ -12,6 +12,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use volatile_register::{RO, WO};
 use zerocopy::{Immutable, IntoBytes};
 
+use super::HostMemory;
 use crate::error::{Error, Result};
 
 /// A BAR that is reached by calls and not by loads and stores.
@@ -66,6 +67,12 @@ impl Bar {
             NonNull::new(map.as_mut_ptr()).map_or((NonNull::dangling(), 0), |base| (base, map.len()));
         // SAFETY: `map` has those bytes, and no reference to them.
         unsafe { Self::mapped(base, len as u64, (map, device)) }
+    }
+
+    /// Plain memory in place of registers, as a benchmark's model has.
+    pub(crate) fn of_memory(memory: Arc<HostMemory>) -> Self {
+        // SAFETY: `memory` has those bytes, and every access to them allows for races.
+        unsafe { Self::mapped(memory.start(), memory.len() as u64, memory) }
     }
 
     /// Lets go of the device behind a BAR from [`Bar::of_mmap`], while other threads may be ringing its doorbells.

@@ -26,6 +26,8 @@ pub(crate) struct Model {
     vectors: Mutex<Weak<Vectors>>,
     /// The last process that lent its whole memory. One descriptor serves all its regions.
     last_process: Mutex<Weak<File>>,
+    /// What clients map as BAR2, if that is plain memory.
+    pub(crate) doorbell_memory: Mutex<Option<File>>,
 }
 
 impl Model {
@@ -37,7 +39,8 @@ impl Model {
                 "drop every handle of the other device first",
             ));
         }
-        Ok(Self { card: card.clone(), vectors: Mutex::default(), last_process: Mutex::default() })
+        let (vectors, last_process, doorbell_memory) = Default::default();
+        Ok(Self { card: card.clone(), vectors, last_process, doorbell_memory })
     }
 
     pub(crate) fn has_virtual_clock(&self) -> bool {
@@ -77,12 +80,16 @@ unsafe impl Platform for Model {
     fn map_bar(&self, index: u8) -> Result<Bar> {
         let len = self.card.bar_size(index);
         if index == DOORBELL_BAR && self.card.wants_doorbell_memory() {
-            let memory = Arc::new(linux::memory::private(len as usize)?);
+            let memory = Arc::new(linux::memory::shared(len as usize)?);
+            *lock(&self.doorbell_memory) = memory.take_file();
             self.card.set_doorbell_memory(memory.clone());
-            // SAFETY: `memory` has those bytes, and every access to them allows for races.
-            return Ok(unsafe { Bar::mapped(memory.start(), len, memory) });
+            return Ok(Bar::of_memory(memory));
         }
         Ok(Bar::remote(ModelBar { card: self.card.clone(), index }, len))
+    }
+
+    fn map_combining_bar(&self, index: u8, boundary: u64) -> Result<(Bar, Bar)> {
+        Ok(self.map_bar(index)?.split(boundary))
     }
 
     fn reset_function(&self) -> Result<()> {

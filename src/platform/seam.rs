@@ -53,8 +53,12 @@ pub unsafe trait Platform: Any + Send + Sync {
     fn map_bar(&self, index: u8) -> Result<Bar>;
 
     /// In place of [`Platform::map_bar`]: the BAR up to `boundary`, and the rest of it with write combining.
-    fn map_combining_bar(&self, index: u8, boundary: u64) -> Result<(Bar, Bar)> {
-        Ok(self.map_bar(index)?.split(boundary))
+    /// After an [`Error::Host`](crate::Error::Host), which is the default, the driver can do without BlueFlame.
+    fn map_combining_bar(&self, _index: u8, _boundary: u64) -> Result<(Bar, Bar)> {
+        Err(crate::Error::host(
+            "this platform has no write combining, which BlueFlame needs",
+            "do without BlueFlame",
+        ))
     }
 
     /// Resets the function by PCI's own means, and restores its configuration.

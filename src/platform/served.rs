@@ -120,6 +120,10 @@ unsafe impl Platform for Served {
         Ok(Bar::remote(ServedBar { server: self.clone(), region }, len))
     }
 
+    fn map_combining_bar(&self, index: u8, boundary: u64) -> Result<(Bar, Bar)> {
+        Ok(self.map_bar(index)?.split(boundary))
+    }
+
     fn reset_function(&self) -> Result<()> {
         self.call(Client::reset)
     }

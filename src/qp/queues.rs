@@ -226,7 +226,7 @@ impl Queues {
 
     /// Gives the place for what the request holds, and its index.
     fn post_for_region(&mut self, request: &SendRequest<'_>) -> Result<(Waiting, u32)> {
-        let (qpn, index) = (self.control.qpn(), self.sends.head);
+        let (qpn, index) = (self.control.qpn(), self.sends.wr_ids.head());
         let unable = || Error::Invalid(format!("QP {qpn} was created without fast registration"));
         let registrations = self.registrations.as_ref().ok_or_else(unable)?.waiting.clone();
         self.post(request, &Transport::Reliable { flags: 0 })?;

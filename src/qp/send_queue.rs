@@ -92,15 +92,14 @@ impl Shape {
 pub(crate) struct SendQueue {
     ring: WorkRing<BLOCK>,
     pub(super) wr_ids: Arc<WrIds>,
-    /// How many requests have been posted since the last reset.
-    pub(super) head: u32,
-    /// Posting needs no look at `wr_ids` until `head` gets here.
+    /// Posting needs no look at the poller's count until its own gets here.
     limit: u32,
     headroom: u32,
     /// Whether the QP's state lets it take requests.
     pub(super) is_open: bool,
     shape: Shape,
     doorbell: Doorbell,
+    /// In the card's byte order, which spares each post a swap.
     doorbell_value: u32,
     blueflame: Option<Box<BlueFlame>>,
 }
@@ -117,11 +116,11 @@ impl SendQueue {
         let mut ring = WorkRing::new(memory, offset, shape.ring.slots, shape.ring.stride);
         wqe::invalidate(&mut ring);
         let wr_ids = Arc::new(WrIds::new(shape.ring.slots, 0));
-        let (headroom, doorbell_value) = (headroom(shape.ring.stride), ControlSegment::QPN.place(qpn.get()));
+        let (headroom, doorbell_value) =
+            (headroom(shape.ring.stride), ControlSegment::QPN.place(qpn.get()).to_be());
         Self {
             ring,
             wr_ids,
-            head: 0,
             limit: 0,
             headroom,
             is_open: false,
@@ -142,7 +141,7 @@ impl SendQueue {
     pub(super) fn restart(&mut self) {
         wqe::invalidate(&mut self.ring);
         self.wr_ids = Arc::new(WrIds::new(self.shape.ring.slots, self.wr_ids.outstanding()));
-        (self.head, self.limit, self.is_open) = (0, 0, false);
+        (self.limit, self.is_open) = (0, false);
     }
 
     #[inline(always)]
@@ -152,6 +151,7 @@ impl SendQueue {
         transport: &Transport<'_>,
     ) -> Result<(), PostError> {
         let Shape { max_buffers, max_inline, .. } = self.shape;
+        let index = self.wr_ids.head();
         let max_read_buffers = max_buffers.min(MAX_READ_BUFFERS);
         match request.payload {
             _ if !transport.can_carry(request.opcode) => return Err(PostError::Unsupported),
@@ -167,14 +167,11 @@ impl SendQueue {
             Payload::Inline(bytes) if bytes.len() > max_inline as usize => {
                 return Err(PostError::InlineTooLong { limit: max_inline });
             }
-            _ if self.head == self.limit => {
-                self.limit = self.wr_ids.find_room(self.shape.depth, self.is_open)?
-            }
+            _ if index == self.limit => self.limit = self.wr_ids.find_room(self.shape.depth, self.is_open)?,
             _ => {}
         }
-        let (index, mut slots) = (self.head, self.ring.wqes());
-        self.head = index.wrapping_add(1);
         self.wr_ids.post(index, request.wr_id);
+        let mut slots = self.ring.wqes();
         let second_lap = index & slots.count() != 0;
         wqe::write(&mut slots.get(index), request, transport, second_lap);
         if slots.stride() > BLOCK {
@@ -190,8 +187,9 @@ impl SendQueue {
             && let Some(register) = &mut self.blueflame
         {
             std::hint::cold_path();
-            let index = self.head.wrapping_sub(1);
-            if wqe::push(&mut self.ring.wqes().get(index), register, self.doorbell_value, index) {
+            let index = self.wr_ids.head().wrapping_sub(1);
+            if wqe::push(&mut self.ring.wqes().get(index), register, u32::from_be(self.doorbell_value), index)
+            {
                 return;
             }
         }
@@ -202,6 +200,6 @@ impl SendQueue {
     pub(crate) fn ring_doorbell(&self) {
         // The card reads the ring when the doorbell arrives.
         barrier::after_writes();
-        self.doorbell.ring(self.doorbell_value);
+        self.doorbell.ring(u32::from_be(self.doorbell_value));
     }
 }

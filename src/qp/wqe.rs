@@ -203,8 +203,9 @@ pub(super) fn write(
     let size =
         ControlSegment::SIZE.place(end.div_ceil(UNIT) as u32) | ControlSegment::FENCE.place(request.fenced);
     wqe.put(SIZE_WORD, &U32::new(priority | size));
-    wqe.put(FLAGS_WORD, &U32::new(transport_flags | ControlSegment::FLAGS.place(flags.bits())));
-    wqe.put(offset_of!(ControlSegment, immediate), &U32::new(word));
+    // With the immediate data after it.
+    let flags = transport_flags | ControlSegment::FLAGS.place(flags.bits());
+    wqe.put(FLAGS_WORD, &(u64::from(word.swap_bytes()) << 32 | u64::from(flags.swap_bytes())).to_le());
     let owner = ControlSegment::OWNER.place(second_lap);
     wqe.commit(OWNER_WORD, owner | ControlSegment::OPCODE.place(request.opcode));
 }

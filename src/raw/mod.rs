@@ -105,3 +105,9 @@ pub fn next_hop(device: &Device, port: u8, route: GlobalRoute) -> Result<Option<
 pub fn xrc_domain_of(device: &Device, file: impl AsFd, new: Option<&XrcDomain>) -> Result<XrcDomain> {
     XrcDomain::of_file(&device.context, file.as_fd(), new)
 }
+
+/// Whether a poll would find nothing. Unlike a poll it calls nothing, so its caller need save no registers.
+#[inline(always)]
+pub fn is_empty(cq: &CompletionQueue) -> bool {
+    cq.is_empty()
+}

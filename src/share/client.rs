@@ -30,23 +30,33 @@ use crate::sync::lock;
 
 pub(crate) fn attach(
     path: &Path,
-    blueflame: bool,
+    blueflame: Option<bool>,
 ) -> Result<(Context, EventStream, Identity, Arc<Connection>)> {
     let (socket, Welcome { card, identity, access, has_virtual_clock }, descriptors) = greet(path, false)?;
     let mut descriptors = descriptors.into_iter();
     let counter = expect_descriptor(descriptors.next())?;
     let (lent, relayed) = match access {
-        Access::Vfio(extents) => {
-            (Some(Lent::new(expect_descriptor(descriptors.next())?, descriptors.zip(extents))?), Vec::new())
-        }
+        Access::Vfio(extents) => (
+            Some(Lent::new(expect_descriptor(descriptors.next())?, descriptors.by_ref().zip(extents))?),
+            Vec::new(),
+        ),
         Access::Relayed(lengths) => (None, lengths),
     };
     let connection = Arc::new(Connection::new(socket, lent, Listeners::new(card.event_burst)));
     let relay = |(part, len)| Bar::remote(RelayedBar { connection: connection.clone(), part }, len);
-    let bars = connection
-        .lent
-        .as_ref()
-        .map_or_else(|| (0..).zip(relayed).map(relay).collect(), |lent| lent.bars.clone());
+    let bars: Vec<_> = match (&connection.lent, descriptors.next(), &relayed[..]) {
+        (Some(lent), ..) => lent.bars.clone(),
+        (None, Some(file), &[boundary, ..]) => {
+            let memory = linux::memory::of_file(file.into(), relayed.iter().sum::<u64>() as usize)?;
+            <[_; 2]>::from(Bar::of_memory(memory.into()).split(boundary))
+                .into_iter()
+                .take(relayed.len())
+                .collect()
+        }
+        _ => (0..).zip(relayed).map(relay).collect(),
+    };
+    // An owner without BlueFlame has said so.
+    let blueflame = Some(blueflame.unwrap_or(bars.len() > 1));
     let platform = Arc::new(Attached { connection: connection.clone(), bars, has_virtual_clock });
     let bar2 = Bar2::map(&*platform, &card.caps, blueflame)?;
 

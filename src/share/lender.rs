@@ -29,8 +29,21 @@ fn parts_of_bar2(hca: &Hca) -> impl Iterator<Item = &Bar> {
 pub(super) fn access(hca: &Hca) -> Result<(Access, Vec<OwnedFd>)> {
     match platform_as::<Vfio>(hca) {
         Some(vfio) => vfio.lend().map(|(extents, descriptors)| (Access::Vfio(extents), descriptors)),
-        None => Ok((Access::Relayed(parts_of_bar2(hca).map(Bar::len).collect()), Vec::new())),
+        None => Ok((Access::Relayed(parts_of_bar2(hca).map(Bar::len).collect()), doorbell_memory(hca)?)),
     }
+}
+
+#[cfg_attr(not(feature = "model"), expect(unused_variables))]
+fn doorbell_memory(hca: &Hca) -> Result<Vec<OwnedFd>> {
+    #[cfg(feature = "model")]
+    if let Some(file) = platform_as::<Model>(hca)
+        .map(|model| crate::sync::lock(&model.doorbell_memory))
+        .as_deref()
+        .and_then(Option::as_ref)
+    {
+        return Ok(vec![file.try_clone().map_err(Error::io("duplicating a memfd"))?.into()]);
+    }
+    Ok(Vec::new())
 }
 
 #[cfg_attr(not(feature = "model"), expect(unused_variables))]

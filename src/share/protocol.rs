@@ -44,6 +44,7 @@ pub(super) enum Access {
     /// By the container, and a file for each part of BAR2.
     Vfio(Vec<Extent>),
     /// Through the owner, which maps its memory and rings its doorbells. These are the lengths of BAR2's parts.
+    /// A model whose doorbells are plain memory gives their file.
     Relayed(Vec<u64>),
 }
 

@@ -151,7 +151,7 @@ impl<'a> SrqInit<'a> {
         object.hold((memory.clone(), record.clone()));
         let wqes = memory.at(0, 0).addr().get();
         let ring = WorkRing::new(memory, 0, size, stride);
-        let (list, address) = place(WqeList::new(ring, record, slots.clone()))?;
+        let (list, address) = place(WqeList::new(ring, record, slots.poster()))?;
 
         let (queue, completer) =
             ((scope.queue)(Srqn::from_word(number)), slots.completer(address, wqes, stride as u32));

@@ -128,11 +128,11 @@ impl OwnedSrq {
             let address = list.address();
             Ok((list, address))
         };
-        let (mut list, handle) = init.create(SrqSlots::for_owned(depth, srq_id), Some(&region), fill)?;
+        let slots = SrqSlots::for_owned(depth, srq_id);
+        let idle = slots.idle_buffers();
+        let (mut list, handle) = init.create(slots, Some(&region), fill)?;
         let mut batch = list.batch();
-        (1..=depth as u16)
-            .flat_map(|successor| BufferId::new(srq_id, successor))
-            .for_each(|buffer| _ = batch.post(buffer));
+        idle.into_iter().for_each(|buffer| _ = batch.post(buffer));
         drop(batch);
         let buffers = Buffers { handle, srq_id, bytes_each: buffer_bytes, memory: region.memory.clone() };
         Ok(Self { list, buffers: Box::new(buffers) })

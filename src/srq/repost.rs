@@ -51,13 +51,22 @@ struct Shared {
 // lock of `dropped` by a dropper that has seen `holder` idle or by the holder.
 unsafe impl Sync for Shared {}
 
+/// # Safety
+/// `buffer` must be one of the list's own.
+#[inline(always)]
+unsafe fn append(appender: &mut Appender<'_>, buffer: BufferId) {
+    // SAFETY: as the caller says.
+    appender.append(|slots| (unsafe { slots.post_owned(buffer) }, true).1);
+}
+
 impl Shared {
     /// # Safety
     /// The caller holds the lock of `dropped`, and no [`Appender`] of this list is in use.
     unsafe fn post_dropped(&self, dropped: &mut Vec<BufferId>) {
         // SAFETY: the caller has the list to itself.
         let mut appender = unsafe { &mut *self.list.get() }.appender_of_one_sge();
-        dropped.drain(..).for_each(|buffer| _ = appender.post_owned(buffer));
+        // SAFETY: each came here by its SRQ's id.
+        dropped.drain(..).for_each(|buffer| unsafe { append(&mut appender, buffer) });
         appender.announce();
     }
 
@@ -112,7 +121,11 @@ pub(crate) fn repost_dropped(buffer: BufferId) {
 }
 
 /// The holder's end of an owned SRQ's WQEs.
-pub(super) struct OwnedList(Arc<Shared>);
+pub(super) struct OwnedList {
+    shared: Arc<Shared>,
+    /// The SRQ whose buffers it takes. That is none while a batch lasts, and so for ever if one is leaked.
+    accepts: u64,
+}
 
 impl OwnedList {
     pub(super) fn new(srq_id: u64, list: WqeList, platform: Arc<dyn Platform>) -> Self {
@@ -121,48 +134,57 @@ impl OwnedList {
             (IDLE.into(), (!can_fence).into(), list.into(), Mutex::default());
         let shared = Arc::new(Shared { holder, is_wanted, list, dropped, srq_id, platform, can_fence });
         lock(&LISTS).insert(srq_id, shared.clone());
-        Self(shared)
+        Self { shared, accepts: srq_id }
     }
 
     /// Of the cache line that a post needs.
     pub(super) fn address(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
+        Arc::as_ptr(&self.shared).addr()
     }
 
+    /// # Safety
+    /// Only for the holder, while it has no other appender.
     #[inline(always)]
-    fn start(&mut self, activity: u8) -> (Appender<'_>, &Shared) {
-        let shared = &*self.0;
-        // SAFETY: `&mut self` shows that the holder has no appender. From then on, droppers keep off the list.
-        let list = unsafe {
+    unsafe fn start(shared: &Shared, activity: u8) -> Appender<'_> {
+        // SAFETY: as the caller says. From then on, droppers keep off the list.
+        unsafe {
             shared.enter(activity);
-            &mut *shared.list.get()
-        };
-        (list.appender_of_one_sge(), shared)
+            (*shared.list.get()).appender_of_one_sge()
+        }
     }
 
     /// Says whether the buffer is this SRQ's.
     #[inline(always)]
     pub(super) fn post(&mut self, buffer: BufferId) -> bool {
-        let (mut appender, shared) = self.start(POSTING_ONE);
-        let is_ours = appender.post_owned(buffer);
+        let (shared, is_ours) = (&*self.shared, buffer.srq_id() == self.accepts);
         if is_ours {
-            appender.announce();
+            // SAFETY: `&mut self` shows that the holder has no appender, and the buffer has this SRQ's id.
+            unsafe {
+                let mut appender = Self::start(shared, POSTING_ONE);
+                append(&mut appender, buffer);
+                appender.announce();
+            }
+            shared.holder.store(IDLE, Release);
         }
-        shared.holder.store(IDLE, Release);
         is_ours
     }
 
     #[inline(always)]
     pub(super) fn batch(&mut self) -> Batch<'_> {
-        let (mut appender, shared) = self.start(IN_BATCH);
-        appender.guard_against_leak();
-        Batch { appender, shared }
+        let (shared, srq_id) = (&*self.shared, std::mem::take(&mut self.accepts));
+        // SAFETY: `&mut self` shows that the holder has no appender.
+        Batch {
+            appender: unsafe { Self::start(shared, IN_BATCH) },
+            shared,
+            srq_id,
+            accepts: &mut self.accepts,
+        }
     }
 }
 
 impl Drop for OwnedList {
     fn drop(&mut self) {
-        lock(&LISTS).remove(&self.0.srq_id);
+        lock(&LISTS).remove(&self.shared.srq_id);
     }
 }
 
@@ -170,12 +192,15 @@ impl Drop for OwnedList {
 pub(super) struct Batch<'a> {
     appender: Appender<'a>,
     shared: &'a Shared,
+    srq_id: u64,
+    accepts: &'a mut u64,
 }
 
 impl Batch<'_> {
     #[inline(always)]
     pub(super) fn post(&mut self, buffer: BufferId) -> bool {
-        self.appender.post_owned(buffer)
+        // SAFETY: it has this SRQ's id.
+        (buffer.srq_id() == self.srq_id).then(|| unsafe { append(&mut self.appender, buffer) }).is_some()
     }
 }
 
@@ -183,6 +208,7 @@ impl Drop for Batch<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.appender.announce();
+        *self.accepts = self.srq_id;
         // SAFETY: the appender is used no more.
         unsafe { self.shared.enter(IDLE) };
     }

@@ -93,9 +93,7 @@ impl Srq {
     /// Starts a run of receives that the card is told of together.
     #[inline(always)]
     pub fn batch(&mut self) -> ReceiveBatch<'_> {
-        let mut appender = self.0.list.appender();
-        appender.guard_against_leak();
-        ReceiveBatch(appender)
+        ReceiveBatch(self.0.list.appender())
     }
 }
 
@@ -107,7 +105,7 @@ impl AsRef<SrqHandle> for Srq {
 
 debug_by!(Srq: number);
 
-/// Receives that reach the card when this is dropped. If it is leaked, its SRQ stays full.
+/// Receives that reach the card when this is dropped. If it is leaked after a post, its SRQ stays full.
 #[derive(Debug)]
 pub struct ReceiveBatch<'a>(Appender<'a>);
 

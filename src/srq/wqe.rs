@@ -4,10 +4,10 @@ use std::mem::offset_of;
 
 use zerocopy::big_endian::U16;
 
-use crate::dma::{DoorbellRecord, WorkRing, Wqes, barrier};
+use crate::dma::{DoorbellRecord, WorkRing, Wqe, Wqes, barrier};
 use crate::error::PostError;
 use crate::mr::{Destination, Sge};
-use crate::wq::{BufferId, SrqPoster, SrqSlots};
+use crate::wq::{Posts, SrqPoster};
 
 layout! {
     /// Starts every WQE. A scatter list follows.
@@ -22,19 +22,10 @@ pub(super) fn stride(buffers: u32) -> usize {
     (size_of::<Link>() + buffers as usize * Sge::BYTES).next_power_of_two()
 }
 
-#[derive(Clone, Copy)]
-struct Position {
-    /// The unposted WQE that the last posted one names.
-    next: u32,
-    /// The card is told the low 16 bits.
-    posted: u32,
-}
-
 /// All that a post needs, in 56 bytes. The ring comes last, and ends with what only keeps its memory.
 #[repr(C)]
 pub(super) struct WqeList {
-    position: Position,
-    slots: SrqSlots,
+    slots: SrqPoster,
     record: DoorbellRecord,
     ring: WorkRing<MIN_STRIDE>,
 }
@@ -43,7 +34,7 @@ const _: () = assert!(size_of::<WqeList>() == 64);
 
 impl WqeList {
     /// Links every WQE to the one after it, and empties its scatter list. The card starts at WQE 0.
-    pub(super) fn new(mut ring: WorkRing<MIN_STRIDE>, record: DoorbellRecord, slots: SrqSlots) -> Self {
+    pub(super) fn new(mut ring: WorkRing<MIN_STRIDE>, record: DoorbellRecord, slots: SrqPoster) -> Self {
         let mut wqes = ring.wqes();
         let count = wqes.count();
         for index in 0..count {
@@ -53,7 +44,7 @@ impl WqeList {
                 Sge::END_OF_LIST.write(&mut wqe, at, false);
             }
         }
-        Self { ring, record, position: Position { next: 0, posted: 0 }, slots }
+        Self { ring, record, slots }
     }
 
     /// Writes the scatter list of an unposted WQE.
@@ -63,8 +54,7 @@ impl WqeList {
 
     #[inline(always)]
     pub(super) fn appender(&mut self) -> Appender<'_> {
-        let Self { ring, record, position, slots } = self;
-        Appender { wqes: ring.wqes(), slots: slots.poster(), at: *position, home: position, record }
+        Appender { wqes: self.ring.wqes(), slots: self.slots.start(), record: &self.record }
     }
 
     /// For a list whose WQEs have one sge each.
@@ -78,68 +68,50 @@ impl WqeList {
 /// A run of posts, which keeps its position in registers until it is announced.
 pub(super) struct Appender<'a> {
     wqes: Wqes<'a, MIN_STRIDE>,
-    slots: SrqPoster<'a>,
-    at: Position,
-    home: &'a mut Position,
+    slots: Posts<'a>,
     record: &'a DoorbellRecord,
 }
 
-impl Appender<'_> {
-    /// For one that a user holds, and could leak. The list then takes no more posts, where a stale position
-    /// would have the card write to buffers that are lent.
-    #[inline(always)]
-    pub(super) fn guard_against_leak(&mut self) {
-        self.home.next = u32::MAX;
-    }
-
+impl<'a> Appender<'a> {
     #[inline(always)]
     pub(super) fn post(&mut self, wr_id: u64, buffers: &[Destination]) -> Result<(), PostError> {
         let limit = (self.wqes.stride() - size_of::<Link>()) / Sge::BYTES;
         if buffers.len() > 1 && buffers.len() > limit {
             return Err(PostError::TooManyBuffers { limit: limit as u32 });
         }
-        let Some(successor) = self.slots.post(self.at.next, wr_id) else {
+        let Some(mut wqe) = self.append(|slots| slots.post(wr_id)) else {
             std::hint::cold_path();
             return Err(PostError::QueueFull);
         };
-        self.append(successor, Some(buffers));
+        Sge::write_scatter_list(&mut wqe, size_of::<Link>(), buffers);
         Ok(())
     }
 
-    /// Posts the spare with the buffer that it has, and makes `buffer` the spare, if that is this SRQ's.
+    /// If `take` takes the next slot, gives its WQE, which then names its successor.
     #[inline(always)]
-    pub(super) fn post_owned(&mut self, buffer: BufferId) -> bool {
-        let is_ours = self.slots.post_owned(self.at.next, buffer);
-        if is_ours {
-            self.append(buffer.slot().into(), None);
-        }
-        is_ours
-    }
-
-    /// Counts the next WQE as posted, with `successor` as the one after it, and with `buffers` if they change.
-    #[inline(always)]
-    fn append(&mut self, successor: u32, buffers: Option<&[Destination]>) {
-        let mut wqe = self.wqes.get(self.at.next);
-        wqe.put(offset_of!(Link, next), &U16::new(successor as u16));
-        if let Some(buffers) = buffers {
-            Sge::write_scatter_list(&mut wqe, size_of::<Link>(), buffers);
-        }
-        self.at = Position { next: successor, posted: self.at.posted.wrapping_add(1) };
+    pub(super) fn append(
+        &mut self,
+        take: impl FnOnce(&mut Posts<'a>) -> bool,
+    ) -> Option<Wqe<'_, MIN_STRIDE>> {
+        let mut wqe = self.wqes.get(self.slots.head());
+        take(&mut self.slots)
+            .then(|| wqe.put(offset_of!(Link, next), &U16::new(self.slots.head() as u16)))?;
+        Some(wqe)
     }
 
     /// Lets the card take all that has been appended.
     #[inline(always)]
     pub(super) fn announce(&mut self) {
-        *self.home = self.at;
+        let posted = self.slots.finish();
         // As soon as the count covers a WQE, the card reads it, and may write its buffers.
         barrier::after_reads();
         barrier::after_writes();
-        self.record.set(self.at.posted & 0xffff);
+        self.record.set(posted & 0xffff);
     }
 }
 
 impl std::fmt::Debug for Appender<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Appender").field("next", &self.at.next).finish_non_exhaustive()
+        f.debug_struct("Appender").field("head", &self.slots.head()).finish_non_exhaustive()
     }
 }

@@ -3,8 +3,12 @@
 //! Slots complete in any order, so the free ones form a list: the poller appends at its tail, and the
 //! poster takes from its head. The last slot is never taken, so the two never write the same word. The
 //! card needs that spare as well, since every posted WQE must name a successor.
+//!
+//! An index from the card is checked once, here. The list holds only indices that have been, and so needs no more checks.
+#![allow(unsafe_code)]
 
 use std::num::NonZeroU64;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -15,8 +19,6 @@ use crate::sync::{AtomicU32, AtomicU64};
 /// The end of the free list, or an owned buffer that is not posted.
 const IDLE: u32 = 1 << 16;
 const POSTED: u32 = 2 << 16;
-/// The tail of an SRQ that owns its buffers. It has no free list, since tickets bring its slots back.
-const NO_LIST: u32 = u32::MAX;
 
 struct Slot {
     /// For an owned buffer, its [`BufferId`].
@@ -24,8 +26,31 @@ struct Slot {
     state: AtomicU32,
 }
 
-#[derive(Clone, Default)]
-pub(crate) struct SrqSlots(Arc<[Slot]>);
+/// A slot, which whoever has this keeps alive.
+#[derive(Clone, Copy)]
+struct SlotAddress(NonNull<Slot>);
+
+// SAFETY: it stands for a `&Slot`.
+unsafe impl Send for SlotAddress {}
+// SAFETY: as above.
+unsafe impl Sync for SlotAddress {}
+
+impl SlotAddress {
+    /// # Safety
+    /// The slots must outlive `'a`, and have one so many places further on.
+    #[inline(always)]
+    unsafe fn at<'a>(self, index: u32) -> &'a Slot {
+        // SAFETY: as the caller says.
+        unsafe { self.0.add(index as usize).as_ref() }
+    }
+}
+
+#[derive(Clone)]
+#[repr(C)]
+pub(crate) struct SrqSlots {
+    first: SlotAddress,
+    all: Arc<Box<[Slot]>>,
+}
 
 impl SrqSlots {
     /// All slots are free and in order. The head is slot 0, and the spare is slot `depth`.
@@ -33,56 +58,125 @@ impl SrqSlots {
         Self::new(depth, 0, |index| index + 1)
     }
 
-    /// No slot is posted yet.
+    /// No slot is posted yet. `srq_id` must be one that no other SRQ has had.
     pub(crate) fn for_owned(depth: u32, srq_id: u64) -> Self {
         Self::new(depth, srq_id, |_| IDLE)
     }
 
     fn new(depth: u32, first_wr_id: u64, state: impl Fn(u32) -> u32) -> Self {
-        let states = (0..depth).map(state).chain([IDLE]);
-        Self(
-            states
-                .zip(first_wr_id..)
-                .map(|(state, wr_id)| Slot { wr_id: wr_id.into(), state: state.into() })
-                .collect(),
-        )
+        assert!(depth < IDLE && first_wr_id.is_multiple_of(BufferId::SLOTS));
+        let states = (0..depth).map(state).chain([IDLE]).zip(first_wr_id..);
+        Self::of(states.map(|(state, wr_id)| Slot { wr_id: wr_id.into(), state: state.into() }).collect())
     }
 
-    #[inline(always)]
-    pub(crate) fn poster(&self) -> SrqPoster<'_> {
-        SrqPoster(&self.0)
+    fn of(slots: Box<[Slot]>) -> Self {
+        let all = Arc::new(slots);
+        Self { first: SlotAddress(NonNull::from(&all[..]).cast()), all }
     }
 
-    /// The poller's side. An SRQ has only one, which is made before its first post. The addresses are those of what a repost will need: the
-    /// poster's own state, and WQEs of `stride` bytes each.
+    /// That of an SRQ which owns its buffers, or 0. It can be asked until the first post.
+    fn srq_id(&self) -> u64 {
+        self.all.first().map_or(0, |slot| slot.wr_id.load(Relaxed))
+    }
+
+    /// All owned buffers but the first, which starts as the spare.
+    pub(crate) fn idle_buffers(&self) -> Vec<BufferId> {
+        let owned = self.all.iter().skip(1).filter(|_| self.srq_id() != 0);
+        owned.flat_map(|slot| NonZeroU64::new(slot.wr_id.load(Relaxed))).map(BufferId).collect()
+    }
+
+    /// An SRQ has only one.
+    pub(crate) fn poster(&self) -> SrqPoster {
+        SrqPoster { at: Position { head: 0, posted: 0 }, slots: self.clone() }
+    }
+
+    /// The poller's side. An SRQ has only one, which is made before its first post. The addresses are those of what a
+    /// repost will need: the poster's own state, and WQEs of `stride` bytes each.
     pub(crate) fn completer(&self, poster_state: usize, wqes: usize, stride: u32) -> SrqCompleter {
-        let owns_buffers = self.0.first().is_some_and(|slot| slot.wr_id.load(Relaxed) >= BufferId::SLOTS);
-        let tail = if owns_buffers { NO_LIST } else { self.0.len() as u32 - 1 };
-        SrqCompleter { slots: self.clone(), tail, poster_state, wqes, stride }
+        let tail = self.all.last().filter(|_| self.srq_id() == 0).map(|slot| SlotAddress(slot.into()));
+        SrqCompleter {
+            slots: self.clone(),
+            len: self.all.len() as u32,
+            tail,
+            poster_state,
+            wqes,
+            stride,
+            spare_bytes: 0,
+        }
     }
 }
 
-pub(crate) struct SrqPoster<'a>(&'a [Slot]);
+#[derive(Clone, Copy)]
+struct Position {
+    /// The slot that the next post takes. The last posted WQE names it.
+    head: u32,
+    posted: u32,
+}
 
-impl SrqPoster<'_> {
-    /// Marks the head of the free list as posted, and gives the new head. `None` if `head` is the spare.
+/// The poster's side of an SRQ.
+#[repr(C)]
+pub(crate) struct SrqPoster {
+    at: Position,
+    slots: SrqSlots,
+}
+
+impl SrqPoster {
     #[inline(always)]
-    pub(crate) fn post(&self, head: u32, wr_id: u64) -> Option<u32> {
-        let slot = self.0.get(head as usize)?;
-        let next = Some(slot.state.load(Acquire)).filter(|&state| state < IDLE)?;
-        slot.wr_id.store(wr_id, Relaxed);
-        slot.state.store(POSTED, Release);
-        Some(next)
+    pub(crate) fn start(&mut self) -> Posts<'_> {
+        Posts { at: self.at, first: self.slots.first, poster: self }
+    }
+}
+
+/// A run of posts, whose position stays in registers. If it never finishes, its first slot stays posted, and so the SRQ full.
+pub(crate) struct Posts<'a> {
+    at: Position,
+    first: SlotAddress,
+    poster: &'a mut SrqPoster,
+}
+
+impl Posts<'_> {
+    #[inline(always)]
+    pub(crate) fn head(&self) -> u32 {
+        self.at.head
     }
 
-    /// Marks the spare as posted, if `buffer` is of the same SRQ.
     #[inline(always)]
-    pub(crate) fn post_owned(&self, spare: u32, buffer: BufferId) -> bool {
-        let slot = self
-            .0
-            .get(spare as usize)
-            .filter(|slot| slot.wr_id.load(Relaxed) ^ buffer.0.get() < BufferId::SLOTS);
-        slot.inspect(|slot| slot.state.store(POSTED, Release)).is_some()
+    fn head_slot(&self) -> &Slot {
+        // SAFETY: the head is 0, a link of the free list, or the slot of one of this SRQ's buffers.
+        unsafe { self.first.at(self.at.head) }
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, head: u32) {
+        self.head_slot().state.store(POSTED, Release);
+        self.at = Position { head, posted: self.at.posted.wrapping_add(1) };
+    }
+
+    /// Takes the head of the free list, unless that is the spare.
+    #[inline(always)]
+    pub(crate) fn post(&mut self, wr_id: u64) -> bool {
+        let next = self.head_slot().state.load(Acquire);
+        if next < IDLE {
+            self.head_slot().wr_id.store(wr_id, Relaxed);
+            self.advance(next);
+        }
+        next < IDLE
+    }
+
+    /// Posts the spare with the buffer that it has, and makes `buffer` the spare.
+    ///
+    /// # Safety
+    /// `buffer` must be one of this SRQ's.
+    #[inline(always)]
+    pub(crate) unsafe fn post_owned(&mut self, buffer: BufferId) {
+        self.advance(buffer.slot().into());
+    }
+
+    /// Gives the count of all posts.
+    #[inline(always)]
+    pub(crate) fn finish(&mut self) -> u32 {
+        self.poster.at = self.at;
+        self.at.posted
     }
 }
 
@@ -95,10 +189,6 @@ pub(crate) struct BufferId(NonZeroU64);
 impl BufferId {
     /// SRQs' ids are multiples of this.
     pub(crate) const SLOTS: u64 = 1 << 16;
-
-    pub(crate) fn new(srq_id: u64, slot: u16) -> Option<Self> {
-        NonZeroU64::new(srq_id + u64::from(slot)).map(Self)
-    }
 
     #[inline(always)]
     pub(crate) fn srq_id(self) -> u64 {
@@ -126,49 +216,88 @@ impl Taken {
     }
 }
 
-/// The poller's side of an SRQ. The default has no slots.
-#[derive(Default)]
+/// The poller's side of an SRQ.
 pub(crate) struct SrqCompleter {
     slots: SrqSlots,
-    tail: u32,
+    len: u32,
+    /// An SRQ that owns its buffers has no free list, since tickets bring its slots back.
+    tail: Option<SlotAddress>,
     /// This and `wqes` are only ever prefetched.
     poster_state: usize,
     wqes: usize,
     stride: u32,
+    #[expect(
+        dead_code,
+        reason = "with its number, an entry of the SRQ table is 64 bytes, and is found by a shift"
+    )]
+    spare_bytes: u64,
+}
+
+/// It has no slots.
+impl Default for SrqCompleter {
+    fn default() -> Self {
+        SrqSlots::of(Box::default()).completer(0, 0, 0)
+    }
 }
 
 impl SrqCompleter {
     /// The slots that are posted with a `wr_id` of the user's.
     pub(crate) fn posted_requests(&self) -> impl Iterator<Item = u16> {
         (0..=u16::MAX)
-            .zip(&*self.slots.0)
-            .filter(|(_, slot)| self.tail != NO_LIST && slot.state.load(Acquire) == POSTED)
+            .zip(self.slots.all.iter())
+            .filter(|(_, slot)| self.tail.is_some() && slot.state.load(Acquire) == POSTED)
             .map(|(n, _)| n)
     }
 
     /// Starts fetching what completing slot `index`, and posting again, will touch.
     #[inline(always)]
     pub(crate) fn prefetch(&self, index: u16) {
-        let address = |index: usize| self.slots.0.as_ptr().wrapping_add(index).addr();
+        let address = |index: usize| self.slots.first.0.as_ptr().wrapping_add(index).addr();
         // In a full SRQ, the spare is the slot that completed before this one.
         let index = usize::from(index);
-        let spare = index.wrapping_sub(1).min(self.slots.0.len().saturating_sub(1));
-        let wqe = self.wqes + spare * self.stride as usize;
+        let spare = index.wrapping_sub(1).min((self.len as usize).wrapping_sub(1));
+        let wqe = self.wqes.wrapping_add(spare.wrapping_mul(self.stride as usize));
         [address(index), address(spare), self.poster_state, wqe].into_iter().for_each(prefetch);
     }
 
-    /// Ends the receive in slot `index`, if there is one.
+    /// The receive in slot `index`, if there is one.
+    #[inline(always)]
+    pub(crate) fn posted(&mut self, index: u16) -> Option<PostedReceive<'_>> {
+        let index = Some(u32::from(index)).filter(|&index| index < self.len)?;
+        // SAFETY: there are `len` slots.
+        let slot = unsafe { self.slots.first.at(index) };
+        (slot.state.load(Acquire) == POSTED).then_some(PostedReceive { slot, index, tail: &mut self.tail })
+    }
+
     #[inline(always)]
     pub(crate) fn complete(&mut self, index: u16) -> Option<Taken> {
-        let slots = &*self.slots.0;
-        let slot = slots.get(usize::from(index)).filter(|slot| slot.state.load(Acquire) == POSTED)?;
-        let wr_id = slot.wr_id.load(Relaxed);
-        slot.state.store(IDLE, Relaxed);
-        let Some(tail) = slots.get(self.tail as usize) else {
-            return Some(Taken { wr_id: index.into(), buffer: NonZeroU64::new(wr_id).map(BufferId) });
+        self.posted(index).map(PostedReceive::complete)
+    }
+}
+
+pub(crate) struct PostedReceive<'a> {
+    slot: &'a Slot,
+    index: u32,
+    tail: &'a mut Option<SlotAddress>,
+}
+
+impl PostedReceive<'_> {
+    /// Frees its slot, or lends its buffer.
+    #[inline(always)]
+    pub(crate) fn complete(self) -> Taken {
+        let wr_id = self.slot.wr_id.load(Relaxed);
+        self.slot.state.store(IDLE, Relaxed);
+        let Some(tail) = self.tail else {
+            // SAFETY: only an SRQ with an id has no tail, and nothing changes the ids in its slots.
+            return Taken {
+                wr_id: self.index.into(),
+                buffer: Some(BufferId(unsafe { NonZeroU64::new_unchecked(wr_id) })),
+            };
         };
-        self.tail = index.into();
-        tail.state.store(index.into(), Release);
-        Some(Taken::request(wr_id))
+        // SAFETY: the tail is one of the same slots.
+        unsafe { std::mem::replace(tail, SlotAddress(self.slot.into())).at(0) }
+            .state
+            .store(self.index, Release);
+        Taken::request(wr_id)
     }
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::error::PostError;
 use crate::sync::{AtomicBool, AtomicU32, AtomicU64};
+use crate::wrapping::Wrapping;
 
 /// Keeps what one thread writes off the cache line of what another does.
 #[derive(Default)]
@@ -12,7 +13,7 @@ struct Apart(AtomicU32);
 
 pub(crate) struct WrIds {
     /// As many as the ring has slots.
-    wr_ids: Box<[AtomicU64]>,
+    wr_ids: Wrapping<Box<[AtomicU64]>>,
     /// How many requests have been posted.
     head: Apart,
     /// How many have completed.
@@ -24,7 +25,7 @@ pub(crate) struct WrIds {
 
 impl WrIds {
     pub(crate) fn new(slots: u32, stale: u32) -> Self {
-        let wr_ids = (0..slots).map(|_| AtomicU64::new(0)).collect();
+        let wr_ids = Wrapping::new(slots, || AtomicU64::new(0));
         Self {
             wr_ids,
             head: Apart::default(),
@@ -34,17 +35,16 @@ impl WrIds {
         }
     }
 
+    /// How many requests have been posted. Only for the poster.
     #[inline(always)]
-    fn wr_id(&self, index: u32) -> Option<&AtomicU64> {
-        self.wr_ids.get(index as usize & self.wr_ids.len().wrapping_sub(1))
+    pub(crate) fn head(&self) -> u32 {
+        self.head.0.load(Relaxed)
     }
 
     /// Records request number `index`. The card can complete it before any doorbell, so this comes first.
     #[inline(always)]
     pub(crate) fn post(&self, index: u32, wr_id: u64) {
-        if let Some(slot) = self.wr_id(index) {
-            slot.store(wr_id, Relaxed);
-        }
+        self.wr_ids.at(index).store(wr_id, Relaxed);
         self.head.0.store(index.wrapping_add(1), Release);
     }
 
@@ -99,7 +99,7 @@ impl WrIds {
             return None;
         }
         let done = tail.wrapping_add(skipped);
-        let wr_id = self.wr_id(done)?.load(Relaxed);
+        let wr_id = self.wr_ids.at(done).load(Relaxed);
         self.tail.0.store(done.wrapping_add(1), Release);
         Some(wr_id)
     }

@@ -6,7 +6,7 @@
 use super::TARGET_BIT;
 use crate::error::BadCompletion;
 use crate::ids::{Qpn, Srqn};
-use crate::table::Table;
+use crate::table::{Places, Table};
 use crate::wq::{SrqCompleter, Taken};
 
 /// The SRQ that a *receive* CQE names, if it is an XRC receive. `rqpn_or_srqn` is from the CQE's third dword.
@@ -41,10 +41,8 @@ impl SrqTable {
     }
 
     #[inline(always)]
-    pub(crate) fn prefetch(&self, srqn: Srqn, slot: u16) {
-        if let Some(srq) = self.0.guess(srqn.get()) {
-            srq.prefetch(slot);
-        }
+    pub(crate) fn places(&mut self) -> Places<'_, SrqCompleter> {
+        self.0.places()
     }
 
     /// Ends the receive in `slot` of SRQ `srqn`, if that SRQ is here and has the slot posted.

@@ -23,7 +23,13 @@ pub(crate) mod barrier {
 #[derive(Clone, Default)]
 pub(crate) struct DoorbellRecord(Arc<AtomicU32>);
 
+pub(crate) type RecordWord<'a> = &'a DoorbellRecord;
+
 impl DoorbellRecord {
+    pub(crate) fn word(&self) -> RecordWord<'_> {
+        self
+    }
+
     pub(crate) fn set(&self, value: u32) {
         self.0.store(value, Relaxed);
     }
@@ -59,6 +65,10 @@ impl EntryRing {
         })
     }
 
+    pub(crate) fn run(&self, index: u32, limit: usize, pattern: Pattern) -> EntryRun<'_> {
+        EntryRun { ring: self, indices: index..index + limit as u32, pattern }
+    }
+
     pub(crate) fn copy_out(&self, index: u32) -> Option<[u8; ENTRY_BYTES]> {
         let [is_written, kind, srqn, slot] = (self.0[index as usize].load(Relaxed) as u32).to_be_bytes();
         barrier::after_reads();
@@ -66,5 +76,38 @@ impl EntryRing {
         (cqe[1], cqe[3], cqe[0x0b], cqe[0x19]) = (if kind == RECEIVE { 0x80 } else { 0 }, QPN, srqn, slot);
         cqe[31] = kind;
         (is_written == 1).then_some(cqe)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pattern(u32, u32);
+
+impl Pattern {
+    pub(crate) const fn new(least: u32, mask: u32) -> Self {
+        Self(least, mask)
+    }
+
+    pub(crate) fn fits(self, last: u32) -> bool {
+        last.wrapping_sub(self.0) & self.1 == 0
+    }
+}
+
+pub(crate) struct EntryRun<'a> {
+    ring: &'a EntryRing,
+    indices: std::ops::Range<u32>,
+    pattern: Pattern,
+}
+
+impl EntryRun<'_> {
+    pub(crate) fn index(&self) -> u32 {
+        self.indices.start
+    }
+
+    pub(crate) fn get<T: FromBytes>(&self) -> Option<(&T, u32)> {
+        self.ring.get(self.indices.clone().next()?).filter(|&(_, last)| self.pattern.fits(last))
+    }
+
+    pub(crate) fn advance(&mut self) {
+        self.indices.next();
     }
 }

@@ -16,6 +16,7 @@ mod driver {
     pub(crate) mod ids;
     pub(crate) mod stage;
     pub(crate) mod table;
+    pub(crate) mod wrapping;
 
     pub(crate) mod wq {
         mod attachments;

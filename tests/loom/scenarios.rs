@@ -8,7 +8,7 @@ use crate::cq::{Consumer, queue_of};
 use crate::dma::{DoorbellRecord, EntryRing, QPN, RECEIVE, SEND};
 use crate::ids::{Qpn, Srqn};
 use crate::sync::AtomicBool;
-use crate::wq::{Attachments, Queue, Route, SrqSlots, Unpolled, WrIds};
+use crate::wq::{Attachments, Queue, Route, SrqPoster, SrqSlots, Unpolled, WrIds};
 
 struct Owner {
     attachments: Arc<Attachments>,
@@ -31,12 +31,19 @@ impl Owner {
     }
 
     /// A new SRQ of one receive, which completes at once.
-    fn deliver_to_new_srq(&mut self, srqn: u8, token: u64) -> SrqSlots {
+    fn deliver_to_new_srq(&mut self, srqn: u8, token: u64) -> SrqPoster {
         let slots = SrqSlots::for_requests(1);
         self.attachments.attach(srq(srqn), Route::Srq(slots.completer(0, 0, 0)), 1).unwrap();
-        slots.poster().post(0, token).unwrap();
-        self.complete(RECEIVE, srqn, 0);
-        slots
+        let mut poster = slots.poster();
+        assert!(self.deliver(&mut poster, srqn, token));
+        poster
+    }
+
+    /// Says whether the SRQ had room.
+    fn deliver(&mut self, poster: &mut SrqPoster, srqn: u8, token: u64) -> bool {
+        let mut posts = poster.start();
+        let (slot, is_posted, _) = (posts.head(), posts.post(token), posts.finish());
+        is_posted.then(|| self.complete(RECEIVE, srqn, slot as u8)).is_some()
     }
 }
 
@@ -46,20 +53,27 @@ fn check<S: 'static, T: 'static>(
     during: fn(&mut Owner, S) -> T,
     verdict: fn(T, &[u64]),
 ) {
-    loom::model(move || {
-        let (ring, record) = (EntryRing::default(), DoorbellRecord::default());
-        let attachments =
-            Arc::new(Attachments::new(0, Unpolled::new(ring.clone(), queue_of), record.clone(), false));
-        let mut consumer = Consumer::new(ring.clone(), record, attachments.clone());
-        let mut poll = || consumer.poll(|| false).unwrap().map(|completion| completion.token());
-        let mut owner = Owner { attachments, ring, written: 0 };
-        let state = before(&mut owner);
-        let thread = loom::thread::spawn(move || during(&mut owner, state));
-        let mut tokens: Vec<_> = [poll(), poll()].into_iter().flatten().collect();
-        let outcome = thread.join().unwrap();
-        tokens.extend(std::iter::from_fn(poll));
-        verdict(outcome, &tokens);
-    });
+    let explore = move |takes_runs: bool| {
+        loom::model(move || {
+            let (ring, record) = (EntryRing::default(), DoorbellRecord::default());
+            let attachments =
+                Arc::new(Attachments::new(0, Unpolled::new(ring.clone(), queue_of), record.clone(), false));
+            let mut consumer = Consumer::new(ring.clone(), record, attachments.clone());
+            let mut poll = || {
+                let mut taken = None;
+                consumer.take_xrc_receives(takes_runs.into(), &mut |completion| taken = Some(completion));
+                taken.or_else(|| consumer.poll(|| false).unwrap()).map(|completion| completion.token())
+            };
+            let mut owner = Owner { attachments, ring, written: 0 };
+            let state = before(&mut owner);
+            let thread = loom::thread::spawn(move || during(&mut owner, state));
+            let mut tokens: Vec<_> = [poll(), poll()].into_iter().flatten().collect();
+            let outcome = thread.join().unwrap();
+            tokens.extend(std::iter::from_fn(poll));
+            verdict(outcome, &tokens);
+        })
+    };
+    [false, true].into_iter().for_each(explore);
 }
 
 #[test]
@@ -102,14 +116,8 @@ fn a_removed_srq_takes_only_its_own_entry_and_leaves_none_to_its_successor() {
 fn slots_go_round_between_poster_and_poller_with_no_token_lost() {
     check(
         |owner| owner.deliver_to_new_srq(1, 1),
-        |owner, slots| {
-            let mut head = 1;
-            for token in 2..=3 {
-                let Some(next) = slots.poster().post(head, token) else { return token - 1 };
-                owner.complete(RECEIVE, 1, head as u8);
-                head = next;
-            }
-            3
+        |owner, mut poster| {
+            (2..=3).take_while(|&token| owner.deliver(&mut poster, 1, token)).last().unwrap_or(1)
         },
         |posted, tokens| assert_eq!(tokens, (1..=posted).collect::<Vec<_>>()),
     );

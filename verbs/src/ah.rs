@@ -17,6 +17,7 @@ pub struct Ah {
 impl Kind for Ah {
     const TAG: Tag = Tag::Ah;
     type Public = abi::Ah;
+    type Hot = ();
 }
 
 pub fn route_of(attr: &abi::AhAttr) -> Option<GlobalRoute> {

@@ -87,6 +87,7 @@ impl Kind for Context {
     const TAG: Tag = Tag::Context;
     const OFFSET: usize = std::mem::offset_of!(abi::VerbsContext, device);
     type Public = abi::VerbsContext;
+    type Hot = ();
 }
 
 /// A queue's place among those that get events.
@@ -126,8 +127,8 @@ impl Drop for Subject {
 
 fn attach() -> Result<Device> {
     let attached = match std::env::var_os(SOCKET_VARIABLE) {
-        Some(socket) => OpenOptions::new()
-            .blueflame(std::env::var_os("MLX4_BLUEFLAME").is_some())
+        Some(socket) => std::env::var_os("MLX4_BLUEFLAME")
+            .map_or_else(OpenOptions::new, |wish| OpenOptions::new().blueflame(wish != "0"))
             .attach(socket)
             .map_err(|error| error.to_string()),
         None => Err(format!("{SOCKET_VARIABLE} is not set; start the program with `mlx4ctl run`")),

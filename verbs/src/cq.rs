@@ -22,6 +22,7 @@ pub struct Channel {
 impl Kind for Channel {
     const TAG: Tag = Tag::Channel;
     type Public = abi::CompChannel;
+    type Hot = ();
 }
 
 pub fn create_comp_channel(context: usize) -> Result<usize> {
@@ -63,6 +64,7 @@ pub struct Cq {
 impl Kind for Cq {
     const TAG: Tag = Tag::Cq;
     type Public = abi::Cq;
+    type Hot = ();
 }
 
 impl Drop for Cq {

@@ -4,6 +4,7 @@
 //! or belongs to the parent of a forked process is an error, and no crash.
 
 use std::any::Any;
+use std::mem::offset_of;
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
@@ -37,10 +38,13 @@ pub trait Kind: Send + Sync + 'static {
     /// How far into the public structure a program's pointer points.
     const OFFSET: usize = 0;
     type Public: Send + Sync;
+    /// Up to 48 bytes for the data path. They share a cache line with the pointer by which a program finds our functions.
+    type Hot: Send + Sync;
 }
 
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct Object<T: Kind> {
+    pub hot: T::Hot,
     /// Just before the program's pointer, for the data path to check.
     tag: Tag,
     pub public: T::Public,
@@ -66,7 +70,7 @@ impl<T: Kind> Deref for Object<T> {
 impl<T: Kind> Object<T> {
     pub fn address(&self) -> usize {
         // The program reaches only `public`, but the data path goes from there to the whole.
-        std::ptr::from_ref(self).expose_provenance() + std::mem::offset_of!(Self, public) + T::OFFSET
+        std::ptr::from_ref(self).expose_provenance() + offset_of!(Self, public) + T::OFFSET
     }
 
     /// Counts an event that the program is about to get, unless the object is being destroyed.
@@ -156,10 +160,14 @@ fn with_table<T>(work: impl FnOnce(&mut Table) -> T) -> T {
 }
 
 /// Makes an object, which lives until [`destroy`].
-pub fn publish<T: Kind>(context: usize, public: T::Public, inner: T) -> Arc<Object<T>> {
+pub fn publish<T: Kind<Hot = ()>>(context: usize, public: T::Public, inner: T) -> Arc<Object<T>> {
+    publish_with(context, (), public, inner)
+}
+
+pub fn publish_with<T: Kind>(context: usize, hot: T::Hot, public: T::Public, inner: T) -> Arc<Object<T>> {
     let (users, unacknowledged, acknowledged) = Default::default();
     let object =
-        Arc::new(Object { tag: T::TAG, public, inner, context, users, unacknowledged, acknowledged });
+        Arc::new(Object { hot, tag: T::TAG, public, inner, context, users, unacknowledged, acknowledged });
     with_table(|table| {
         table.insert(object.address(), Entry { tag: T::TAG, context, object: object.clone() })
     });
@@ -194,12 +202,12 @@ pub fn destroy_all_of(context: usize) {
 #[inline(always)]
 #[allow(unsafe_code)]
 pub unsafe fn borrow<'a, T: Kind>(address: usize) -> Result<&'a Object<T>> {
-    const { assert!(std::mem::offset_of!(Object<T>, public) + T::OFFSET == size_of::<Tag>()) };
-    let start = std::ptr::with_exposed_provenance::<u64>(address.wrapping_sub(size_of::<Tag>()));
+    const { assert!(offset_of!(Object<T>, public) + T::OFFSET == offset_of!(Object<T>, tag) + size_of::<Tag>()) };
+    let tag = std::ptr::with_exposed_provenance::<u64>(address.wrapping_sub(size_of::<Tag>()));
     // SAFETY: a word lies before every public structure, and only an `Object<T>` has this one there.
-    match address != 0 && unsafe { *start } == T::TAG as u64 {
+    match address != 0 && unsafe { *tag } == T::TAG as u64 {
         // SAFETY: as above.
-        true => Ok(unsafe { &*start.cast() }),
+        true => Ok(unsafe { &*tag.byte_sub(offset_of!(Object<T>, tag)).cast() }),
         false => Err(EINVAL),
     }
 }

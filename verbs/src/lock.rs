@@ -53,26 +53,35 @@ impl<T> Lock<T> {
         Self { bias: UNUSED.into(), is_inside: false.into(), is_held: false.into(), value: value.into() }
     }
 
-    /// A thread must not lock what it already holds.
+    /// Locks if this thread has the bias. It calls nothing.
     #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, T> {
+    pub fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
         let thread = this_thread();
         if self.bias.load(Relaxed) == thread {
             self.is_inside.store(true, Relaxed);
             // Another thread's system call makes this a full fence.
             compiler_fence(SeqCst);
             if self.bias.load(Relaxed) == thread {
-                return Guard { lock: self, flag: &self.is_inside };
+                return Some(Guard { lock: self, flag: &self.is_inside });
             }
             std::hint::cold_path();
             self.is_inside.store(false, Release);
         }
         std::hint::cold_path();
+        None
+    }
+
+    /// A thread must not lock what it already holds.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, T> {
+        if let Some(guard) = self.lock_if_biased() {
+            return guard;
+        }
         while self.is_held.swap(true, Acquire) {
             await_clear(&self.is_held);
         }
         if self.bias.load(Relaxed) != SHARED {
-            change_bias(&self.bias, &self.is_inside, thread);
+            change_bias(&self.bias, &self.is_inside, this_thread());
         }
         Guard { lock: self, flag: &self.is_held }
     }

@@ -21,6 +21,7 @@ pub struct Pd {
 impl Kind for Pd {
     const TAG: Tag = Tag::Pd;
     type Public = abi::Pd;
+    type Hot = ();
 }
 
 pub fn alloc_pd(context: usize) -> Result<usize> {
@@ -34,6 +35,7 @@ pub struct Mr(Mutex<(raw::Mr, Held<Pd>)>);
 impl Kind for Mr {
     const TAG: Tag = Tag::Mr;
     type Public = abi::Mr;
+    type Hot = ();
 }
 
 fn access(flags: u32) -> Result<Access> {
@@ -111,6 +113,7 @@ pub struct Mw {
 impl Kind for Mw {
     const TAG: Tag = Tag::Mw;
     type Public = abi::Mw;
+    type Hot = ();
 }
 
 pub fn alloc_mw(pd: usize, number: u32) -> Result<usize> {

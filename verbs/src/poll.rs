@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 
 use crate::abi::{Wc, wc};
 use crate::cq::{self, Cq, Current, Poller};
-use crate::errno::{EINVAL, EIO, Errno, Number, Result, Status, answer, require};
+use crate::errno::{EINVAL, EIO, Errno, Number, Reply, Result, Status, answer, require};
 use crate::handle::{Object, borrow};
 
 #[cold]
@@ -86,6 +86,20 @@ fn wc_of(completion: &Completion, ethernet_qps: &FxHashSet<u32>) -> Wc {
 /// # Safety
 /// As verbs asks: `cq` is a live object, and `into` has room for `limit`.
 pub unsafe extern "C" fn poll_cq(cq: usize, limit: c_int, into: *mut Wc) -> Number {
+    // SAFETY: as the caller says.
+    unsafe { if is_empty(cq) { Number::success(0) } else { take_completions(cq, limit, into) } }
+}
+
+/// Most polls find nothing, so the thread that has the lock's bias first asks this.
+#[inline(always)]
+unsafe fn is_empty(cq: usize) -> bool {
+    // SAFETY: the caller's is a live object.
+    let poller = unsafe { borrow::<Cq>(cq) }.ok().and_then(|cq| cq.poller.lock_if_biased());
+    poller.is_some_and(|poller| raw::is_empty(&poller.queue) && !poller.owes_error)
+}
+
+#[inline(never)]
+unsafe extern "C" fn take_completions(cq: usize, limit: c_int, into: *mut Wc) -> Number {
     answer(|| {
         // SAFETY: as the caller says.
         let Poller { queue, owes_error, ethernet_qps } = &mut *unsafe { borrow::<Cq>(cq) }?.poller.lock();
@@ -95,11 +109,15 @@ pub unsafe extern "C" fn poll_cq(cq: usize, limit: c_int, into: *mut Wc) -> Numb
             return Err(EIO);
         }
         let mut count = 0;
-        let outcome = queue.poll_batch(limit.max(0) as usize, |completion| {
-            // SAFETY: the batch ends at `limit`.
-            unsafe { into.add(count).write(wc_of(&completion, ethernet_qps)) };
-            count += 1;
-        });
+        let outcome = queue.poll_batch(
+            limit.max(0) as usize,
+            #[inline(always)]
+            |completion| {
+                // SAFETY: the batch ends at `limit`.
+                unsafe { into.add(count).write(wc_of(&completion, ethernet_qps)) };
+                count += 1;
+            },
+        );
         if outcome.is_err() {
             std::hint::cold_path();
             *owes_error = count > 0;
@@ -136,6 +154,18 @@ fn step(work: impl FnOnce() -> Result<bool>) -> c_int {
 }
 
 unsafe extern "C" fn start_poll(cq: usize, comp_mask: Option<&u32>) -> c_int {
+    // SAFETY: verbs asks for a live object.
+    unsafe {
+        if comp_mask.is_none_or(|&mask| mask == 0) && is_empty(cq) {
+            libc::ENOENT
+        } else {
+            take_first(cq, comp_mask)
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn take_first(cq: usize, comp_mask: Option<&u32>) -> c_int {
     step(|| {
         require(comp_mask.is_none_or(|&mask| mask == 0), EINVAL)?;
         // SAFETY: verbs asks for a live object.

@@ -12,7 +12,7 @@ use mlx4_vfio::{Destination, PostError, Qpn, RemoteAddress, SendRequest, Source,
 
 use crate::abi::{self, RecvWr, SendWr, Sge, qp_type, wr};
 use crate::ah::Ah;
-use crate::errno::{EINVAL, Errno, Result, Status, answer, require};
+use crate::errno::{EINVAL, Errno, Reply, Result, Status, answer, require};
 use crate::handle::{Kind, Object, borrow};
 use crate::mr::{Mr, Mw};
 use crate::qp::Qp;
@@ -346,9 +346,8 @@ pub unsafe extern "C" fn post_recv(qp: usize, first: *const RecvWr, bad_wr: *mut
     }
 }
 
-/// # Safety
-/// See the module's head.
-pub unsafe extern "C" fn post_srq_recv(
+#[inline(never)]
+unsafe extern "C" fn post_any_srq_recv(
     srq: usize,
     first: *const RecvWr,
     bad_wr: *mut *const RecvWr,
@@ -356,7 +355,7 @@ pub unsafe extern "C" fn post_srq_recv(
     // SAFETY: as the caller says.
     unsafe {
         reporting(first, bad_wr, |bad| {
-            let mut queue = borrow::<Srq>(srq)?.queue.lock();
+            let mut queue = borrow::<Srq>(srq)?.hot.lock();
             let mut batch = queue.batch();
             receive_chain(
                 bad,
@@ -364,5 +363,47 @@ pub unsafe extern "C" fn post_srq_recv(
                 |wr_id, buffers| batch.post(wr_id, buffers),
             )
         })
+    }
+}
+
+/// Posts receives for as long as each has one buffer and finds room, and gives the rest of the chain.
+#[inline(always)]
+unsafe fn usual_receives(
+    mut next: *const RecvWr,
+    mut post: impl FnMut(u64, &[Destination]) -> Result<(), PostError>,
+) -> *const RecvWr {
+    // SAFETY: see the module's head.
+    while let Some(wr) = unsafe { next.as_ref() }
+        && wr.num_sge == 1
+        // SAFETY: as above.
+        && let only = unsafe { &*wr.sg_list }
+        && only.length.cast_signed() > 0
+        && post(wr.wr_id, &[destination(only)]).is_ok()
+    {
+        next = wr.next;
+    }
+    next
+}
+
+/// Does what is usual, for the thread that has the lock's bias, and leaves the rest and every failure to the function that can
+/// do anything. With no call of its own, it has few registers to save.
+///
+/// # Safety
+/// See the module's head.
+pub unsafe extern "C" fn post_srq_recv(
+    srq: usize,
+    mut next: *const RecvWr,
+    bad_wr: *mut *const RecvWr,
+) -> Status {
+    // SAFETY: as the caller says.
+    unsafe {
+        if let Some(mut queue) = borrow::<Srq>(srq).ok().and_then(|srq| srq.hot.lock_if_biased()) {
+            let mut batch = queue.batch();
+            next = usual_receives(next, |wr_id, buffers| batch.post(wr_id, buffers));
+            if next.is_null() {
+                return Status::success(());
+            }
+        }
+        post_any_srq_recv(srq, next, bad_wr)
     }
 }

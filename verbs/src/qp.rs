@@ -65,6 +65,7 @@ pub struct Qp {
 impl Kind for Qp {
     const TAG: Tag = Tag::Qp;
     type Public = abi::Qp;
+    type Hot = ();
 }
 
 /// In the numbering of verbs.

@@ -9,7 +9,7 @@ use crate::abi;
 use crate::context::{Context, Subject};
 use crate::cq::Cq;
 use crate::errno::{EINVAL, EOPNOTSUPP, Errno, Result, require};
-use crate::handle::{Held, Kind, Tag, find, publish};
+use crate::handle::{Held, Kind, Tag, find, publish, publish_with};
 use crate::lock::Lock;
 use crate::mr::Pd;
 
@@ -18,6 +18,7 @@ pub struct Xrcd(pub XrcDomain);
 impl Kind for Xrcd {
     const TAG: Tag = Tag::Xrcd;
     type Public = abi::Xrcd;
+    type Hot = ();
 }
 
 /// The errors are Linux's.
@@ -54,7 +55,6 @@ pub fn open_xrcd(context: usize, attr: Option<&abi::XrcdInitAttr>) -> Result<usi
 }
 
 pub struct Srq {
-    pub queue: Lock<mlx4_vfio::Srq>,
     pub handle: SrqHandle,
     max_sge: u32,
     pub xrc: Option<(Held<Xrcd>, Held<Cq>)>,
@@ -65,6 +65,7 @@ pub struct Srq {
 impl Kind for Srq {
     const TAG: Tag = Tag::Srq;
     type Public = abi::Srq;
+    type Hot = Lock<mlx4_vfio::Srq>;
 }
 
 fn create(
@@ -91,10 +92,11 @@ fn create(
         ..Default::default()
     };
     let subject = Subject::new(&pd.owner);
-    let srq = publish(
+    let srq = publish_with(
         context,
+        Lock::new(queue),
         public,
-        Srq { queue: Lock::new(queue), handle, max_sge: attr.max_sge, xrc, _pd: pd, subject },
+        Srq { handle, max_sge: attr.max_sge, xrc, _pd: pd, subject },
     );
     Ok(srq.subject.enlist(&srq, number))
 }

@@ -79,6 +79,8 @@ pub(crate) struct Objects {
 pub(crate) struct Hca {
     pub options: Options,
     pub figures: Figures,
+    /// Only while a script runs [without regions](crate::Script::without_regions).
+    pub skips_keys: bool,
     pub now: Duration,
     pub bus: Bus,
     pub log: Log,
@@ -106,6 +108,7 @@ impl Hca {
     pub fn new(options: &Options, index: usize) -> Hca {
         let figures = Figures::new(options);
         Hca {
+            skips_keys: false,
             options: options.clone(),
             now: Duration::ZERO,
             bus: Bus::new(figures.identity.vectors),

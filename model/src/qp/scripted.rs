@@ -18,6 +18,8 @@ pub struct SendWqe {
     pub srqn: u32,
     /// Whether it asked for a completion.
     pub signalled: bool,
+    /// Whether it names its QP, as one that went by BlueFlame does.
+    pub names_qp: bool,
     /// Its immediate field, read as big-endian.
     pub immediate: u32,
     /// Its gather entries.
@@ -52,7 +54,7 @@ impl Qp {
         let mut rest = len;
         for segment in &self.rq.scatter {
             let used = Segment { len: segment.len.min(rest), ..*segment };
-            if used.len > 0 {
+            if used.len > 0 && !hca.skips_keys {
                 hca.locate(source.domain, mpt::LOCAL_WRITE, used)?;
             }
             rest -= used.len;
@@ -76,6 +78,7 @@ impl Qp {
             opcode: work.opcode(),
             srqn: control::SRQN.get32(&work.wqe),
             signalled: work.is_signalled(),
+            names_qp: control::BLUEFLAME_QPN.get32(&work.wqe) != 0,
             immediate: control::IMMEDIATE.get32(&work.wqe),
             gather: work.segments().collect(),
             inline: inline.copied().collect(),

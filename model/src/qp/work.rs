@@ -240,7 +240,10 @@ impl Qp {
             return Err(Failure::Code(syndrome::LOCAL_LENGTH));
         }
         work.len = total as u32;
-        work.segments().try_for_each(|segment| hca.locate(self.domain(), right, segment).map(drop))
+        let skips_keys = hca.skips_keys;
+        work.segments()
+            .filter(|_| !skips_keys)
+            .try_for_each(|segment| hca.locate(self.domain(), right, segment).map(drop))
     }
 
     /// Runs a WQE that sends nothing.

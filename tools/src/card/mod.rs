@@ -52,9 +52,12 @@ pub struct CardArgs {
     /// Capture the packets of `-d model`, for Wireshark
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
-    /// Write lone requests into the card, through sysfs's mapping of BAR2. Needs root
+    /// Fail unless small requests can be written into the card. They are anyway where the host allows it, which takes root
     #[arg(long)]
-    pub blueflame: bool,
+    blueflame: bool,
+    /// Ring the doorbell for every request
+    #[arg(long, conflicts_with = "blueflame")]
+    no_blueflame: bool,
     /// Whether the job needs QP1.
     #[arg(skip)]
     management: bool,
@@ -136,7 +139,8 @@ impl CardArgs {
             };
         }
         let options = if self.like_linux { options.like_linux() } else { options };
-        Ok(options.reset(self.reset).interrupts(!self.no_interrupts).blueflame(self.blueflame))
+        let options = options.reset(self.reset).interrupts(!self.no_interrupts);
+        Ok(if self.blueflame || self.no_blueflame { options.blueflame(self.blueflame) } else { options })
     }
 
     /// One that was given, and that a client cannot honour.

@@ -7,7 +7,7 @@ use mlx4_vfio::{Device, Locator};
 use nix::unistd::{SysconfVar, sysconf};
 use serde::{Deserialize, Serialize};
 
-use crate::card::{CardArgs, Origin};
+use crate::card::Origin;
 use crate::machine::{attribute, bytes, field};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,11 +32,11 @@ pub struct System {
 }
 
 impl System {
-    pub fn new(origin: Origin, locator: &Locator, card: &CardArgs) -> Self {
+    pub fn new(origin: Origin, locator: &Locator, device: &Device) -> Self {
         let function = locator.function().map(|function| function.path());
         Self {
             origin,
-            doorbell: if card.blueflame { "BlueFlame" } else { "plain" }.into(),
+            doorbell: if device.has_blueflame() { "BlueFlame" } else { "plain" }.into(),
             pcie_link: function.as_deref().and_then(pcie_link),
             iommu: function
                 .and_then(|path| Some(fs::read_link(path.join("iommu")).ok()?.file_name()?.to_str()?.into())),

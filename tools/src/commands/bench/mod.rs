@@ -79,8 +79,7 @@ pub fn run(args: &Args) -> Result<()> {
             let way = Way { link: &link, mtu: choose_mtu(args.path.mtu, &link), admin };
             let stage =
                 Stage { args, plan: &plan, device, on_model: origin.model, clock: &clock, way, cores };
-            let mut sheet =
-                Sheet::new(args, &clock, &link, &recorder, System::new(origin, &locator, &args.card));
+            let mut sheet = Sheet::new(args, &clock, &link, &recorder, System::new(origin, &locator, device));
             let outcome = match meeting.as_ref().zip(peer) {
                 Some((meeting, peer)) => stage.play_with(meeting, peer, &mut sheet),
                 None => (0..plan.repeats).try_for_each(|_| stage.play_both(&mut sheet)),

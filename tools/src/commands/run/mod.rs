@@ -157,9 +157,7 @@ impl Job<'_> {
 
         let mut files = Files::new(device, &self.directory.join("files"), &self.args.card.locator()?)?;
         self.command.env(SOCKET_VARIABLE, std::path::absolute(socket)?).env("MLX4_FILES", files.root());
-        if self.args.card.blueflame {
-            self.command.env("MLX4_BLUEFLAME", "1");
-        }
+        self.command.env("MLX4_BLUEFLAME", if device.has_blueflame() { "1" } else { "0" });
         if self.args.only_xrc {
             self.command
                 .envs(["MLX4_ONLY_XRC", "FI_OFI_RXM_USE_SRX", "FI_VERBS_PREFER_XRC"].map(|name| (name, "1")));

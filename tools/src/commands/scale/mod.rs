@@ -84,7 +84,7 @@ pub fn run(args: &Args) -> Result<()> {
         |least| args.profile(least),
         |device, origin| {
             let link = args.link.bring_up(device, origin.model, 1)?;
-            let system = system.insert(System::new(origin, &locator, &args.card));
+            let system = system.insert(System::new(origin, &locator, device));
             for shape in args.shapes() {
                 progress(format_args!("measuring {shape}"));
                 let point = link.explain(device, measure(device, &link, shape, args.messages, system));
