@@ -13,7 +13,7 @@ const VACANT: u32 = u32::MAX;
 const MOST_SPREAD: usize = 8;
 
 pub(crate) struct Table<T> {
-    places: Wrapping<Box<[(u32, T)]>>,
+    places: Wrapping<(u32, T)>,
     /// The entries that found their place taken.
     displaced: FxHashMap<u32, T>,
     len: usize,
@@ -35,9 +35,17 @@ impl<T: Default> Table<T> {
         self.len
     }
 
+    /// What is in the place of `number`, whoever's it is. That is good enough for a prefetch.
     #[inline(always)]
-    pub(crate) fn places(&mut self) -> Places<'_, T> {
-        Places(self.places.borrow())
+    pub(crate) fn guess(&self, number: u32) -> &T {
+        &self.places.at(number).1
+    }
+
+    /// Its entry, unless that has been displaced.
+    #[inline(always)]
+    pub(crate) fn in_place(&mut self, number: u32) -> Option<&mut T> {
+        let (found, value) = self.places.at_mut(number);
+        (*found == number).then_some(value)
     }
 
     #[inline(always)]
@@ -97,23 +105,6 @@ impl<T: Default> Table<T> {
         let old = std::mem::replace(&mut self.places, Wrapping::new(places as u32, vacant));
         let placed = old.into_items().into_iter().filter(|(n, _)| *n != VACANT);
         placed.chain(std::mem::take(&mut self.displaced)).for_each(|(n, value)| self.place(n, value));
-    }
-}
-
-/// The entries of a table that are in their places, for a loop to keep in registers.
-pub(crate) struct Places<'a, T>(Wrapping<&'a mut [(u32, T)]>);
-
-impl<T> Places<'_, T> {
-    /// What is in the place of `number`, whoever's it is. That is good enough for a prefetch.
-    #[inline(always)]
-    pub(crate) fn guess(&self, number: u32) -> &T {
-        &self.0.at(number).1
-    }
-
-    #[inline(always)]
-    pub(crate) fn get_mut(&mut self, number: u32) -> Option<&mut T> {
-        let (found, value) = self.0.at_mut(number);
-        (*found == number).then_some(value)
     }
 }
 

@@ -232,7 +232,11 @@ fn poll<Q: Queues, const BATCHED: bool>(cq: &mut CompletionQueue, queues: &Q, he
     let mut sum = 0;
     if BATCHED && Q::from_id(0).is_some() {
         for _ in 0..OPS / BATCH {
-            poll_batch(cq, #[inline(always)] |completion| drop(consume(completion, queues, &mut sum)));
+            poll_batch(
+                cq,
+                #[inline(always)]
+                |completion| drop(consume(completion, queues, &mut sum)),
+            );
         }
     } else if BATCHED {
         for batch in held.as_chunks_mut().0 {
@@ -268,6 +272,11 @@ fn cycle<Q: Queues, const CHAINED: bool>(cq: &mut CompletionQueue, queues: &mut 
         if CHAINED {
             poll_into(cq, queues, &mut held, &mut sum);
             queues.repost_chain(&mut held);
+        } else if Q::from_id(0).is_some() {
+            poll_into(cq, queues, &mut held, &mut sum);
+            for held in &mut held {
+                queues.repost(held);
+            }
         } else {
             poll_batch(
                 cq,
@@ -326,7 +335,10 @@ impl<Q: Queues> Program for Receiver<Q> {
     }
 
     fn expect(&mut self, wr_ids: &[u64]) {
-        self.held.iter_mut().zip(wr_ids.iter().flat_map(|&id| Q::from_id(id))).for_each(|(place, held)| *place = held);
+        self.held
+            .iter_mut()
+            .zip(wr_ids.iter().flat_map(|&id| Q::from_id(id)))
+            .for_each(|(place, held)| *place = held);
     }
 
     fn buffer(&self, wr_id: u64) -> Option<(u64, u32)> {

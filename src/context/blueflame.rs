@@ -30,10 +30,19 @@ impl BlueFlame {
     }
 
     /// Writes whole blocks of 64 bytes, which it [holds](BlueFlame::holds). `word` gives the 8 bytes at an offset.
+    #[inline(always)]
     pub(crate) fn write(&mut self, bytes: usize, word: impl Fn(usize) -> u64) {
+        if bytes == 64 {
+            return self.write_words(&std::array::from_fn::<_, 8, _>(|index| word(index * 8)));
+        }
         let mut words = [0; MAX_BYTES / 8];
         let words = &mut words[..bytes / 8];
         words.iter_mut().enumerate().for_each(|(index, slot)| *slot = word(index * 8));
+        self.write_words(words);
+    }
+
+    #[inline(always)]
+    fn write_words(&mut self, words: &[u64]) {
         // The card may prefer the ring's copy, so that must be there first.
         barrier::around_combined_writes();
         self.bar.write_burst(self.offset, words);

@@ -78,6 +78,8 @@ pub struct Completion {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Outcome {
     Sent,
+    /// A send or a write, if the poller knows that much.
+    SentMessage,
     Received,
     ReceivedDatagram,
     ReceivedWrite,
@@ -124,10 +126,26 @@ impl Completion {
         self.taken.wr_id
     }
 
+    #[inline(always)]
+    fn is_send(&self) -> bool {
+        match self.outcome {
+            Outcome::Failed => self.entry.flags.is_send(),
+            outcome => matches!(outcome, Outcome::Sent | Outcome::SentMessage),
+        }
+    }
+
     /// Which kind of request it was.
     #[inline(always)]
     pub fn operation(&self) -> Operation {
-        match (self.entry.flags.is_send(), self.entry.flags.opcode()) {
+        match (self.is_send(), self.entry.flags.opcode()) {
+            _ if matches!(self.outcome, Outcome::Received | Outcome::ReceivedDatagram) => Operation::Receive,
+            (_, code) if self.outcome == Outcome::SentMessage => {
+                if code < opcode::SEND {
+                    Operation::Write
+                } else {
+                    Operation::Send
+                }
+            }
             (false, cqe::RECEIVE_WRITE) => Operation::ReceiveWrite,
             (false, _) => Operation::Receive,
             (true, opcode::WRITE | opcode::WRITE_IMMEDIATE) => Operation::Write,
@@ -164,8 +182,7 @@ impl Completion {
 
     #[inline(always)]
     fn word_of(&self, opcodes: &[u8]) -> Option<u32> {
-        (!self.entry.flags.is_send() && opcodes.contains(&self.entry.flags.opcode()))
-            .then_some(self.entry.immediate())
+        (!self.is_send() && opcodes.contains(&self.entry.flags.opcode())).then_some(self.entry.immediate())
     }
 
     /// The word that the sender gave to [`SendRequest::immediate`](crate::SendRequest::immediate).
@@ -205,7 +222,7 @@ impl Completion {
 
     #[inline(always)]
     pub(crate) fn sent_immediate(&self) -> bool {
-        self.entry.flags.is_send()
+        self.is_send()
             && matches!(self.entry.flags.opcode(), opcode::SEND_IMMEDIATE | opcode::WRITE_IMMEDIATE)
     }
 
@@ -215,7 +232,7 @@ impl Completion {
     }
 
     #[inline(always)]
-    pub(super) fn timestamp(&self) -> u64 {
+    pub(crate) fn timestamp(&self) -> u64 {
         self.entry.timestamp()
     }
 

@@ -7,6 +7,7 @@ use crate::bits::{Bits, bits};
 use crate::dma::{EntryRing, EntryRun, Pattern};
 use crate::error::{Syndrome, WorkError};
 use crate::ids::Qpn;
+use crate::qp::opcode;
 use crate::wq::CqeBytes;
 
 layout! {
@@ -34,7 +35,7 @@ layout! {
 /// A CQE's words in registers, still in the card's byte order. Those that are not used are never loaded or swapped.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     immediate: u32,
     level_and_lid: [u16; 2],
     syndromes: [u8; 2],
@@ -182,9 +183,18 @@ impl Flags {
     }
 }
 
+const OPCODE_1: u32 = 1 << OPCODE.mask.trailing_zeros();
+
 /// The common case, in one test.
 pub(super) const GOOD_RECEIVE: Pattern = {
     assert!(RECEIVE_IMMEDIATE == RECEIVE + 1);
-    let one = 1 << OPCODE.mask.trailing_zeros();
-    Pattern::new(RECEIVE as u32 * one, IS_SEND.mask | OPCODE.mask & !one)
+    Pattern::new(RECEIVE as u32 * OPCODE_1, IS_SEND.mask | OPCODE.mask & !OPCODE_1)
+};
+
+pub(super) const GOOD_SEND_OR_WRITE: Pattern = {
+    assert!(opcode::WRITE.is_multiple_of(4) && opcode::SEND_IMMEDIATE == opcode::WRITE + 3);
+    Pattern::new(
+        IS_SEND.mask | (opcode::WRITE as u32 * OPCODE_1),
+        IS_SEND.mask | OPCODE.mask & !(3 * OPCODE_1),
+    )
 };

@@ -9,6 +9,7 @@ mod notify;
 mod poll;
 mod queue;
 mod resize;
+mod run;
 #[cfg(all(test, feature = "model"))]
 mod tests;
 

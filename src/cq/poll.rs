@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use super::Completion;
 use super::completion::Outcome;
-use super::cqe::{self, ERROR, Entry, Flags, GOOD_RECEIVE, RECEIVE, RECEIVE_INVALIDATE, RECEIVE_WRITE};
-use crate::dma::{DoorbellRecord, EntryRing, EntryRun, RecordWord, barrier};
+use super::cqe::{self, ERROR, Entry, Flags, RECEIVE, RECEIVE_INVALIDATE, RECEIVE_WRITE};
+use crate::dma::{DoorbellRecord, EntryRing, barrier};
 use crate::error::BadCompletion;
-use crate::ids::{MASK_24, Qpn};
+use crate::ids::{MASK_24, Qpn, Srqn};
 use crate::qp::opcode;
 use crate::sync::lock;
-use crate::table::{Places, Table};
+use crate::table::Table;
 use crate::wq::{
-    Attachments, Attention, CqeBytes, Locked, Queue, Receiver, Route, SharedCompleter, SrqCompleter, SrqUser,
-    Taken, Unpolled, WrIds,
+    Attachments, Attention, CqeBytes, Locked, Queue, Receiver, Route, SharedCompleter, SrqUser, Taken,
+    Unpolled, WrIds,
 };
 use crate::xrc::{SrqTable, receiving_srq};
 
@@ -33,24 +33,34 @@ fn complete_shared(srq: &SharedCompleter, slot: u16) -> Option<u64> {
     lock(srq).complete(slot).map(|taken| taken.wr_id)
 }
 
-/// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on the one at `index`.
-#[inline(always)]
-fn look_ahead(ring: &EntryRing, index: u32, srqs: &Places<'_, SrqCompleter>) {
-    const DISTANCE: u32 = 16;
-    // If it is no XRC receive, a prefetch is wasted.
-    if let Some(entry) = Entry::read(ring, index.wrapping_add(DISTANCE)) {
-        srqs.guess(entry.rqpn_or_srqn()).prefetch(entry.wqe_index());
-    }
-}
-
 /// Gives the entries before `index` back to the card. This comes before their slots are freed, and not once a batch: a
 /// slot that is posted and completes again must find the room that its queue has claimed.
 #[inline(always)]
-fn give_back(record: RecordWord<'_>, index: u32) {
+pub(super) fn give_back(record: &DoorbellRecord, index: u32) {
     // The card may overwrite an entry as soon as it sees the index pass it.
     barrier::after_reads();
     record.set(index);
     barrier::after_writes();
+}
+
+/// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on the one at `index`.
+#[inline(always)]
+pub(super) fn look_ahead(ring: &EntryRing, index: u32, srqs: &SrqTable) {
+    const DISTANCE: u32 = 16;
+    if let Some(entry) = Entry::read(ring, index.wrapping_add(DISTANCE)) {
+        // If it is no XRC receive, a prefetch is wasted.
+        srqs.prefetch(Srqn::from_word(entry.rqpn_or_srqn()), entry.wqe_index());
+    }
+}
+
+/// A CQ's queues, by the numbers in their CQEs.
+#[derive(Default)]
+pub(crate) struct Routes {
+    pub(super) xrc_srqs: SrqTable,
+    /// Apart from the XRC ones, so that no XRC receive can name one.
+    plain_srqs: SrqTable,
+    pub(super) senders: Table<Option<Arc<WrIds>>>,
+    pub(super) receivers: Table<Option<Receiver>>,
 }
 
 /// All that only a CQ's poller uses.
@@ -60,11 +70,7 @@ pub(crate) struct Consumer {
     pub(super) index: u32,
     pub(super) record: DoorbellRecord,
     pub(super) attachments: Arc<Attachments>,
-    xrc_srqs: SrqTable,
-    /// Apart from the XRC ones, so that no XRC receive can name one.
-    plain_srqs: SrqTable,
-    senders: Table<Option<Arc<WrIds>>>,
-    receivers: Table<Option<Receiver>>,
+    pub(super) routes: Routes,
     /// The CQE that was last taken under the lock.
     copy: CqeBytes,
     /// If that is an SRQ's but does not lead there: its QP, which has gone, its SRQ, and whether it is a datagram.
@@ -74,21 +80,9 @@ pub(crate) struct Consumer {
 
 impl Consumer {
     pub(crate) fn new(ring: EntryRing, record: DoorbellRecord, attachments: Arc<Attachments>) -> Self {
-        let (xrc_srqs, plain_srqs, senders, receivers, copy, orphan) = Default::default();
+        let (routes, copy, orphan) = Default::default();
         let cqn = attachments.cqn;
-        Self {
-            ring,
-            index: 0,
-            record,
-            attachments,
-            xrc_srqs,
-            plain_srqs,
-            senders,
-            receivers,
-            copy,
-            orphan,
-            cqn,
-        }
+        Self { ring, index: 0, record, attachments, routes, copy, orphan, cqn }
     }
 
     /// `has_failed` says whether the card will write no more CQEs. Outstanding requests are then flushed.
@@ -103,7 +97,7 @@ impl Consumer {
             (Some(entry), Attention::LOOK_AHEAD) => {
                 // There a jump is nothing beside a cache miss.
                 std::hint::cold_path();
-                look_ahead(&self.ring, index, &self.xrc_srqs.places());
+                look_ahead(&self.ring, index, &self.routes.xrc_srqs);
                 (entry, index.wrapping_add(1))
             }
             (None, attention) if attention != Attention::TAKE_LOCK && !has_failed() => return Ok(None),
@@ -112,46 +106,6 @@ impl Consumer {
         };
         self.consume_up_to(next_index);
         self.complete(entry).map(Some)
-    }
-
-    /// Gives `each` the good XRC receives that come next, up to `limit`, and says how many. It stops before any other CQE,
-    /// and whenever the CQ needs attention. With those left to [`Consumer::poll`], the ring's shape stays in registers.
-    #[inline(always)]
-    pub(crate) fn take_xrc_receives(&mut self, limit: usize, each: &mut impl FnMut(Completion)) -> usize {
-        /// Stores the consumer index once, also if `each` panics.
-        struct Progress<'a>(EntryRun<'a>, &'a mut u32);
-
-        impl Drop for Progress<'_> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                *self.1 = self.0.index();
-            }
-        }
-
-        let Self { ring, index, record, attachments, xrc_srqs, .. } = self;
-        let (first, record, attachments, mut srqs) =
-            (*index & MASK_24, record.word(), &**attachments, xrc_srqs.places());
-        let Progress(run, _) = &mut Progress(ring.run(first, limit, GOOD_RECEIVE), index);
-        while let Some(entry) = Entry::next_of(run)
-            && let Some(srqn) = receiving_srq(entry.qpn(), entry.rqpn_or_srqn())
-        {
-            let attention = attachments.attention();
-            if attention != Attention::NONE {
-                std::hint::cold_path();
-                if attention == Attention::TAKE_LOCK {
-                    break;
-                }
-                look_ahead(ring, run.index(), &srqs);
-            }
-            let Some(receive) = srqs.get_mut(srqn.get()).and_then(|srq| srq.posted(entry.wqe_index())) else {
-                std::hint::cold_path();
-                break;
-            };
-            run.advance();
-            give_back(record, run.index());
-            each(Completion::new(entry, receive.complete(), Some(srqn), Outcome::Received));
-        }
-        (run.index() - first) as usize
     }
 
     /// Whether a poll would find nothing.
@@ -163,7 +117,7 @@ impl Consumer {
     #[inline(always)]
     pub(super) fn consume_up_to(&mut self, index: u32) {
         self.index = index;
-        give_back(self.record.word(), index & MASK_24);
+        give_back(&self.record, index & MASK_24);
     }
 
     /// Checks a CQE against what its queue has outstanding, and frees the request's slot.
@@ -193,14 +147,14 @@ impl Consumer {
     fn receive(&mut self, entry: Entry, outcome: Outcome) -> Result<Completion, BadCompletion> {
         let (cqn, qpn, wqe_index) = (self.cqn, entry.qpn(), entry.wqe_index());
         if let Some(srqn) = receiving_srq(qpn, entry.rqpn_or_srqn()) {
-            let taken = self.xrc_srqs.complete(cqn, srqn, wqe_index)?;
+            let taken = self.routes.xrc_srqs.complete(cqn, srqn, wqe_index)?;
             return Ok(Completion::new(entry, taken, Some(srqn), outcome));
         }
         std::hint::cold_path();
         let (srqs, srqn, is_datagram) =
-            match self.receivers.get_mut(qpn.get()).and_then(|found| found.as_ref()) {
+            match self.routes.receivers.get_mut(qpn.get()).and_then(|found| found.as_ref()) {
                 Some(&Receiver::Srq(SrqUser { srqn, takes_datagrams })) => {
-                    (&mut self.plain_srqs, srqn, takes_datagrams)
+                    (&mut self.routes.plain_srqs, srqn, takes_datagrams)
                 }
                 Some(Receiver::SrqOfManyCqs(SrqUser { srqn, takes_datagrams }, srq)) => {
                     let unposted = BadCompletion::SrqSlotNotPosted { cqn, srqn: srqn.get(), slot: wqe_index };
@@ -215,13 +169,13 @@ impl Consumer {
                 // Linux does not read the index of such a CQE, so nothing shows that it is valid.
                 Some(Receiver::Own { wr_ids, takes_datagrams }) => {
                     let unexpected = BadCompletion::NotOutstanding { cqn, qpn: qpn.get(), index: wqe_index };
-                    let taken = Taken::request(wr_ids.complete_oldest().ok_or(unexpected)?);
+                    let taken = Taken::request(wr_ids.complete(wr_ids.oldest()).ok_or(unexpected)?);
                     return Ok(Completion::new(entry, taken, None, outcome.of_datagram(*takes_datagrams)));
                 }
                 None => match self.orphan.take().filter(|&(gone, ..)| gone == qpn) {
-                    Some((_, Queue::XrcSrq(srqn), _)) => (&mut self.xrc_srqs, srqn, false),
+                    Some((_, Queue::XrcSrq(srqn), _)) => (&mut self.routes.xrc_srqs, srqn, false),
                     Some((_, Queue::PlainSrq(srqn), is_datagram)) => {
-                        (&mut self.plain_srqs, srqn, is_datagram)
+                        (&mut self.routes.plain_srqs, srqn, is_datagram)
                     }
                     _ => return Err(BadCompletion::UnknownQp { cqn, qpn: qpn.get() }),
                 },
@@ -233,7 +187,7 @@ impl Consumer {
     #[inline(always)]
     fn send(&mut self, entry: Entry, outcome: Outcome) -> Result<Completion, BadCompletion> {
         let (cqn, qpn, index) = (self.cqn, entry.qpn().get(), entry.wqe_index());
-        let found = self.senders.get_mut(qpn).and_then(|found| found.as_ref());
+        let found = self.routes.senders.get_mut(qpn).and_then(|found| found.as_ref());
         let wr_ids = found.ok_or(BadCompletion::UnknownQp { cqn, qpn })?;
         if outcome == Outcome::Failed {
             wr_ids.note_failure();
@@ -274,7 +228,7 @@ impl Consumer {
             complete_shared(&srq, Entry::parse(&cqe).wqe_index());
         }
         locked.apply_changes(|queue, route| self.set_route(queue, route));
-        locked.looks_ahead = self.xrc_srqs.is_large();
+        locked.looks_ahead = self.routes.xrc_srqs.is_large();
     }
 
     /// Routes `queue`'s CQEs from now on, or with `None` forgets it.
@@ -287,10 +241,10 @@ impl Consumer {
             None => {}
         }
         match queue {
-            Queue::XrcSrq(srqn) => self.xrc_srqs.set(srqn, srq),
-            Queue::PlainSrq(srqn) => self.plain_srqs.set(srqn, srq),
-            Queue::Sender(qpn) => self.senders.set(qpn.get(), sender.map(Some)),
-            Queue::Receiver(qpn) => self.receivers.set(qpn.get(), receiver.map(Some)),
+            Queue::XrcSrq(srqn) => self.routes.xrc_srqs.set(srqn, srq),
+            Queue::PlainSrq(srqn) => self.routes.plain_srqs.set(srqn, srq),
+            Queue::Sender(qpn) => self.routes.senders.set(qpn.get(), sender.map(Some)),
+            Queue::Receiver(qpn) => self.routes.receivers.set(qpn.get(), receiver.map(Some)),
             Queue::Discarded => {}
         }
     }
@@ -298,8 +252,9 @@ impl Consumer {
     /// Writes a flushed CQE for each outstanding request, for a card that has failed and never will. Linux's
     /// `mlx4_ib_poll_sw_comp` does this for QPs; here SRQs return their requests too.
     fn flush(&self, into: &mut Unpolled) {
-        let senders = self.senders.iter().filter_map(|(qpn, wr_ids)| Some((qpn, true, wr_ids.as_ref()?)));
-        let receivers = self.receivers.iter().filter_map(|(qpn, receiver)| match receiver {
+        let senders =
+            self.routes.senders.iter().filter_map(|(qpn, wr_ids)| Some((qpn, true, wr_ids.as_ref()?)));
+        let receivers = self.routes.receivers.iter().filter_map(|(qpn, receiver)| match receiver {
             Some(Receiver::Own { wr_ids, .. }) => Some((qpn, false, wr_ids)),
             _ => None,
         });
@@ -308,8 +263,10 @@ impl Consumer {
                 into.push(queue_of(&cqe), cqe);
             }
         }
-        let plain = self.plain_srqs.srqs().map(|(srqn, srq)| (Queue::PlainSrq(srqn), srq));
-        for (queue, srq) in plain.chain(self.xrc_srqs.srqs().map(|(srqn, srq)| (Queue::XrcSrq(srqn), srq))) {
+        let plain = self.routes.plain_srqs.srqs().map(|(srqn, srq)| (Queue::PlainSrq(srqn), srq));
+        for (queue, srq) in
+            plain.chain(self.routes.xrc_srqs.srqs().map(|(srqn, srq)| (Queue::XrcSrq(srqn), srq)))
+        {
             srq.posted_requests().for_each(|slot| into.push(queue, cqe::flushed(0, false, slot)));
         }
     }

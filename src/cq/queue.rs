@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::context::{self, Created, Rings};
 use super::poll::Consumer;
+use super::run::XrcReceives;
 use super::{Completion, CqConfig};
 use crate::context::{Context, Object};
 use crate::error::{BadCompletion, Result};
@@ -82,7 +83,7 @@ impl CompletionQueue {
         let (mut count, mut expects_xrc) = (0, true);
         loop {
             if expects_xrc {
-                count += self.consumer.take_xrc_receives(limit - count, &mut each);
+                count += self.consumer.take_run::<XrcReceives>(limit - count, &mut each);
             }
             let Some(completion) = (if count < limit { self.poll()? } else { None }) else {
                 return Ok(count);
@@ -90,6 +91,31 @@ impl CompletionQueue {
             (count, expects_xrc) = (count + 1, completion.is_xrc_receive());
             each(completion);
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn poll_runs(
+        &mut self,
+        limit: usize,
+        mut each: impl FnMut(Completion),
+    ) -> Result<usize, BadCompletion> {
+        let mut count = 0;
+        while count < limit {
+            count += match self.consumer.take_any_run(limit - count, &mut each) {
+                0 if self.is_empty() => break,
+                0 => match self.poll_out_of_line()? {
+                    Some(completion) => (each(completion), 1).1,
+                    None => break,
+                },
+                taken => taken,
+            };
+        }
+        Ok(count)
+    }
+
+    #[inline(never)]
+    fn poll_out_of_line(&mut self) -> Result<Option<Completion>, BadCompletion> {
+        self.poll()
     }
 
     #[inline(always)]

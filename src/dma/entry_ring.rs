@@ -106,10 +106,11 @@ impl EntryRing {
     pub(crate) fn run(&self, index: u32, limit: usize, pattern: Pattern) -> EntryRun<'_> {
         let before_last = !index & (self.entries - 1);
         let owner = index.wrapping_mul(self.lap_factor) & OWNER_BIT;
+        let next = self.entry(index);
         EntryRun {
-            next: self.entry(index),
-            index,
-            end: index + limit.min(before_last as usize) as u32,
+            next,
+            // SAFETY: that is the ring's last entry at most.
+            end: unsafe { next.add(limit.min(before_last as usize) * self.stride as usize) },
             stride: self.stride as usize,
             pattern: Pattern { least: pattern.least | owner, mask: pattern.mask | OWNER_BIT },
             _ring: PhantomData,
@@ -144,9 +145,9 @@ pub(crate) struct Pattern {
 }
 
 impl Pattern {
-    /// The mask must stop a borrow before the owner bit.
+    /// No dword that fits may reach the owner bit.
     pub(crate) const fn new(least: u32, mask: u32) -> Self {
-        assert!(least < OWNER_BIT / 2 && mask & OWNER_BIT / 2 != 0);
+        assert!(least + (!mask & !OWNER_BIT) < OWNER_BIT);
         Self { least, mask }
     }
 
@@ -159,25 +160,18 @@ impl Pattern {
 /// Entries that follow each other in memory. They have one owner bit, so one test does for that and for a pattern.
 pub(crate) struct EntryRun<'a> {
     next: NonNull<u8>,
-    index: u32,
-    end: u32,
+    end: NonNull<u8>,
     stride: usize,
     pattern: Pattern,
     _ring: PhantomData<&'a EntryRing>,
 }
 
 impl EntryRun<'_> {
-    /// That of the next entry.
-    #[inline(always)]
-    pub(crate) fn index(&self) -> u32 {
-        self.index
-    }
-
     /// Like [`EntryRing::get`], for the next entry.
     #[inline(always)]
     pub(crate) fn get<T: FromBytes + Immutable + Unaligned>(&self) -> Option<(&T, u32)> {
         const { assert!(size_of::<T>() <= LAST) };
-        if self.index == self.end {
+        if self.next == self.end {
             return None;
         }
         // SAFETY: as in `EntryRing::last_dword`. `end` keeps `next` within the ring.
@@ -189,9 +183,9 @@ impl EntryRun<'_> {
 
     #[inline(always)]
     pub(crate) fn advance(&mut self) {
-        if self.index != self.end {
+        if self.next != self.end {
             // SAFETY: the ring's last entry is still ahead.
-            (self.next, self.index) = (unsafe { self.next.add(self.stride) }, self.index + 1);
+            self.next = unsafe { self.next.add(self.stride) };
         }
     }
 }

@@ -15,7 +15,7 @@ pub(crate) use arena::{Dma, DmaBuf};
 pub(crate) use buddy::Buddy;
 pub(crate) use entry_ring::{ENTRY_BYTES, EntryRing, EntryRun, FILLER, Pattern};
 pub(crate) use iovas::{IovaSpace, Iovas};
-pub(crate) use record::{DoorbellRecord, RecordLines, RecordWord};
+pub(crate) use record::{DoorbellRecord, RecordLines};
 pub(crate) use work_ring::{WorkRing, Wqe, Wqes};
 
 /// No two buffers share one, so no two threads fight over one, and neither does a thread with the card.

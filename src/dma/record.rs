@@ -43,29 +43,18 @@ impl DoorbellRecord {
     }
 
     #[inline(always)]
-    pub(crate) fn word(&self) -> RecordWord<'_> {
+    fn word(&self) -> &AtomicU32 {
         // SAFETY: the word is mapped and aligned, and the card only reads it.
-        RecordWord(unsafe { self.word.as_ref() })
+        unsafe { self.word.as_ref() }
     }
 
     #[inline(always)]
     pub(crate) fn set(&self, value: u32) {
-        self.word().set(value);
+        self.word().store(value.to_be(), Relaxed);
     }
 
     pub(crate) fn get(&self) -> u32 {
-        u32::from_be(self.word().0.load(Relaxed))
-    }
-}
-
-/// A record's address, which stays in a register across the barriers that would have it loaded again.
-#[derive(Clone, Copy)]
-pub(crate) struct RecordWord<'a>(&'a AtomicU32);
-
-impl RecordWord<'_> {
-    #[inline(always)]
-    pub(crate) fn set(self, value: u32) {
-        self.0.store(value.to_be(), Relaxed);
+        u32::from_be(self.word().load(Relaxed))
     }
 }
 

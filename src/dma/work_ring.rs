@@ -70,8 +70,16 @@ impl<const MIN: usize> Wqes<'_, MIN> {
     /// The slot that the low bits of `index` choose.
     #[inline(always)]
     pub(crate) fn get(&mut self, index: u32) -> Wqe<'_, MIN> {
-        // SAFETY: the masked index is that of a slot, and `WorkRing::new` checked that all are in the buffer.
-        let start = unsafe { self.first.add((index & self.mask) as usize * self.stride()) };
+        // SAFETY: the masked index is that of a slot.
+        unsafe { self.at((index & self.mask) as usize * self.stride()) }
+    }
+
+    /// # Safety
+    /// A slot must start `offset` bytes into the ring.
+    #[inline(always)]
+    pub(crate) unsafe fn at(&mut self, offset: usize) -> Wqe<'_, MIN> {
+        // SAFETY: `WorkRing::new` checked that all slots are in the buffer.
+        let start = unsafe { self.first.add(offset) };
         Wqe { start, len: self.stride(), _ring: PhantomData }
     }
 }

@@ -179,7 +179,7 @@ impl Region {
 
     #[inline(always)]
     fn check(&self, offset: usize, len: usize, len_is_usable: bool) -> Result<(), BoundsError> {
-        if len_is_usable && offset.checked_add(len).is_some_and(|end| end <= self.len) {
+        if len_is_usable && self.len.checked_sub(len).is_some_and(|last| offset <= last) {
             return Ok(());
         }
         std::hint::cold_path();

@@ -165,6 +165,7 @@ impl Bar {
     }
 
     /// One store for each word, in rising order, which `memcpy` does not promise. They are in the card's byte order.
+    #[inline(always)]
     pub(crate) fn write_burst(&self, offset: u64, words: &[u64]) {
         let last = offset.saturating_add(size_of_val(words).saturating_sub(8) as u64);
         match (&self.access, self.address::<u64>(offset)) {

@@ -95,6 +95,8 @@ pub(crate) struct SendQueue {
     /// Posting needs no look at the poller's count until its own gets here.
     limit: u32,
     headroom: u32,
+    /// Takes an index's lap bit to the sign bit.
+    lap_factor: u32,
     /// Whether the QP's state lets it take requests.
     pub(super) is_open: bool,
     shape: Shape,
@@ -123,6 +125,7 @@ impl SendQueue {
             wr_ids,
             limit: 0,
             headroom,
+            lap_factor: 1 << (31 - shape.ring.slots.ilog2()),
             is_open: false,
             shape,
             doorbell,
@@ -172,8 +175,7 @@ impl SendQueue {
         }
         self.wr_ids.post(index, request.wr_id);
         let mut slots = self.ring.wqes();
-        let second_lap = index & slots.count() != 0;
-        wqe::write(&mut slots.get(index), request, transport, second_lap);
+        wqe::write(&mut slots.get(index), request, transport, index.wrapping_mul(self.lap_factor));
         if slots.stride() > BLOCK {
             wqe::stamp(&mut slots.get(index.wrapping_add(self.headroom)));
         }

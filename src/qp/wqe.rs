@@ -156,14 +156,9 @@ pub(super) fn max_inline(data_bytes: usize) -> usize {
     data_bytes.saturating_sub(INLINE_HEADER * data_bytes.div_ceil(BLOCK))
 }
 
-/// Writes a request that fits, and hands it to the card. `second_lap` is the owner bit.
+/// Writes a request that fits, and hands it to the card. The top bit of `lap` is the owner bit.
 #[inline(always)]
-pub(super) fn write(
-    wqe: &mut SendWqe<'_>,
-    request: &SendRequest<'_>,
-    transport: &Transport<'_>,
-    second_lap: bool,
-) {
+pub(super) fn write(wqe: &mut SendWqe<'_>, request: &SendRequest<'_>, transport: &Transport<'_>, lap: u32) {
     let (mut at, mut word) = (CONTROL, request.word);
     let (mut flags, mut transport_flags, mut priority) = (SendFlags::empty(), 0, 0);
     flags.set(SendFlags::SIGNALED, request.signaled);
@@ -206,8 +201,7 @@ pub(super) fn write(
     // With the immediate data after it.
     let flags = transport_flags | ControlSegment::FLAGS.place(flags.bits());
     wqe.put(FLAGS_WORD, &(u64::from(word.swap_bytes()) << 32 | u64::from(flags.swap_bytes())).to_le());
-    let owner = ControlSegment::OWNER.place(second_lap);
-    wqe.commit(OWNER_WORD, owner | ControlSegment::OPCODE.place(request.opcode));
+    wqe.commit(OWNER_WORD, lap & ControlSegment::OWNER.mask | ControlSegment::OPCODE.place(request.opcode));
 }
 
 /// Gives the offset after it.
@@ -270,6 +264,12 @@ fn write_list<T>(wqe: &mut SendWqe<'_>, start: usize, buffers: &[T], segment: im
 /// An inline segment may not cross into the next block, so each block gets one of its own.
 #[inline(always)]
 fn write_inline(wqe: &mut SendWqe<'_>, mut at: usize, mut bytes: &[u8]) -> usize {
+    // Usually there is one, and with `at` known it needs no check.
+    if (1..=BLOCK - at % BLOCK - INLINE_HEADER).contains(&bytes.len()) {
+        wqe.put(at + INLINE_HEADER, bytes);
+        wqe.commit(at, Sge::INLINE | bytes.len() as u32);
+        return at + INLINE_HEADER + bytes.len();
+    }
     while !bytes.is_empty() {
         let (piece, rest) = bytes.split_at(bytes.len().min(BLOCK - at % BLOCK - INLINE_HEADER));
         wqe.put(at + INLINE_HEADER, piece);

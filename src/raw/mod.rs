@@ -111,3 +111,29 @@ pub fn xrc_domain_of(device: &Device, file: impl AsFd, new: Option<&XrcDomain>) 
 pub fn is_empty(cq: &CompletionQueue) -> bool {
     cq.is_empty()
 }
+
+/// Has a CQ with many SRQs prefetch `address` too, ahead of each of this one's completions. It is never read.
+pub fn prefetching(mut config: SrqConfig, address: usize) -> SrqConfig {
+    config.user_state = Some(address);
+    config
+}
+
+/// Like [`CompletionQueue::poll_batch`], with a loop for each usual kind of completion. Each loop has a copy of `each`, which
+/// should be marked `#[inline(always)]`.
+///
+/// # Errors
+/// As there.
+#[inline(always)]
+pub fn poll_runs(
+    cq: &mut CompletionQueue,
+    limit: usize,
+    each: impl FnMut(Completion),
+) -> Result<usize, crate::BadCompletion> {
+    cq.poll_runs(limit, each)
+}
+
+/// Like [`CompletionQueue::timestamp`], for a CQ that is known to have them.
+#[inline(always)]
+pub fn timestamp(completion: &Completion) -> u64 {
+    completion.status().map_or(0, |()| completion.timestamp())
+}

@@ -119,12 +119,12 @@ impl<'a> SrqInit<'a> {
 
     /// Gives the card an SRQ. `owned` stays registered for as long as that exists.
     ///
-    /// `place` puts the list where it will stay, and gives that address too, for the poller to prefetch.
+    /// `place` puts the list where it will stay, and gives the addresses of its state too, for the poller to prefetch.
     pub(super) fn create<T>(
         &self,
         slots: SrqSlots,
         owned: Option<&Region>,
-        place: impl FnOnce(WqeList) -> Result<(T, usize)>,
+        place: impl FnOnce(WqeList) -> Result<(T, [usize; 2])>,
     ) -> Result<(T, SrqHandle)> {
         let (device, scope) = (self.pd.context(), &self.scope);
         let (size, stride) = ((self.depth + 1).next_power_of_two(), wqe::stride(self.buffers));

@@ -126,7 +126,7 @@ impl OwnedSrq {
             }
             let list = OwnedList::new(srq_id, list, pd.context().platform.clone());
             let address = list.address();
-            Ok((list, address))
+            Ok((list, [address; 2]))
         };
         let slots = SrqSlots::for_owned(depth, srq_id);
         let idle = slots.idle_buffers();

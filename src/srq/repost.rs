@@ -173,12 +173,8 @@ impl OwnedList {
     pub(super) fn batch(&mut self) -> Batch<'_> {
         let (shared, srq_id) = (&*self.shared, std::mem::take(&mut self.accepts));
         // SAFETY: `&mut self` shows that the holder has no appender.
-        Batch {
-            appender: unsafe { Self::start(shared, IN_BATCH) },
-            shared,
-            srq_id,
-            accepts: &mut self.accepts,
-        }
+        let appender = unsafe { Self::start(shared, IN_BATCH) };
+        Batch { appender, shared, srq_id, accepts: &mut self.accepts }
     }
 }
 

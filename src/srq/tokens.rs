@@ -13,12 +13,14 @@ use crate::wq::{CqHandle, SrqSlots};
 pub struct SrqConfig {
     depth: u32,
     max_buffers: u32,
+    /// The address of what the user reads to post.
+    pub(crate) user_state: Option<usize>,
 }
 
 impl SrqConfig {
     /// An SRQ that holds up to `depth` receives, and takes as many entries of its CQ.
     pub fn new(depth: u32) -> Self {
-        Self { depth, max_buffers: 1 }
+        Self { depth, max_buffers: 1, user_state: None }
     }
 
     setters! {
@@ -62,7 +64,8 @@ impl Srq {
     ) -> Result<Self> {
         let init = SrqInit::new(pd, cq, scope, config.depth, config.max_buffers)?;
         let parts = Box::<Parts>::new_uninit();
-        let place = |list| Ok((list, parts.as_ptr().addr()));
+        let address = parts.as_ptr().addr();
+        let place = |list| Ok((list, [address, config.user_state.unwrap_or(address)]));
         let (list, handle) = init.create(SrqSlots::for_requests(init.depth), None, place)?;
         Ok(Self(Box::write(parts, Parts { list, handle })))
     }
@@ -84,10 +87,7 @@ impl Srq {
     #[doc(alias = "ibv_post_srq_recv")]
     #[inline(always)]
     pub fn post(&mut self, token: u64, buffers: &[Destination]) -> Result<(), PostError> {
-        let mut appender = self.0.list.appender();
-        appender.post(token, buffers)?;
-        appender.announce();
-        Ok(())
+        self.0.list.post(token, buffers)
     }
 
     /// Starts a run of receives that the card is told of together.

@@ -7,7 +7,7 @@ use zerocopy::big_endian::U16;
 use crate::dma::{DoorbellRecord, WorkRing, Wqe, Wqes, barrier};
 use crate::error::PostError;
 use crate::mr::{Destination, Sge};
-use crate::wq::{Posts, SrqPoster};
+use crate::wq::{PLACE, Posts, SrqPoster};
 
 layout! {
     /// Starts every WQE. A scatter list follows.
@@ -37,6 +37,7 @@ impl WqeList {
     pub(super) fn new(mut ring: WorkRing<MIN_STRIDE>, record: DoorbellRecord, slots: SrqPoster) -> Self {
         let mut wqes = ring.wqes();
         let count = wqes.count();
+        assert!(slots.slots() <= count as usize);
         for index in 0..count {
             let mut wqe = wqes.get(index);
             wqe.put(offset_of!(Link, next), &U16::new(((index + 1) % count) as u16));
@@ -55,6 +56,26 @@ impl WqeList {
     #[inline(always)]
     pub(super) fn appender(&mut self) -> Appender<'_> {
         Appender { wqes: self.ring.wqes(), slots: self.slots.start(), record: &self.record }
+    }
+
+    /// The usual list, of one sge for each WQE, gets code of its own.
+    #[inline(always)]
+    pub(super) fn post(&mut self, wr_id: u64, buffers: &[Destination]) -> Result<(), PostError> {
+        if self.ring.wqes().stride() == MIN_STRIDE {
+            return self.appender_of_one_sge().post_alone(wr_id, buffers);
+        }
+        match *buffers {
+            [only] if self.post_one_of_many(wr_id, only) => Ok(()),
+            [_] => Err(PostError::QueueFull),
+            _ => self.appender().post_alone(wr_id, buffers),
+        }
+    }
+
+    /// Out of line, it takes no registers from the usual case. Says whether there was room.
+    #[cold]
+    #[inline(never)]
+    fn post_one_of_many(&mut self, wr_id: u64, buffer: Destination) -> bool {
+        self.appender().post_alone(wr_id, &[buffer]).is_ok()
     }
 
     /// For a list whose WQEs have one sge each.
@@ -87,15 +108,23 @@ impl<'a> Appender<'a> {
         Ok(())
     }
 
+    #[inline(always)]
+    fn post_alone(mut self, wr_id: u64, buffers: &[Destination]) -> Result<(), PostError> {
+        self.post(wr_id, buffers).map(|()| self.announce())
+    }
+
     /// If `take` takes the next slot, gives its WQE, which then names its successor.
     #[inline(always)]
     pub(super) fn append(
         &mut self,
         take: impl FnOnce(&mut Posts<'a>) -> bool,
     ) -> Option<Wqe<'_, MIN_STRIDE>> {
-        let mut wqe = self.wqes.get(self.slots.head());
+        let offset = self.slots.head() as usize * (self.wqes.stride() / PLACE as usize);
+        // SAFETY: `WqeList::new` checked that each slot has a WQE.
+        #[allow(unsafe_code)]
+        let mut wqe = unsafe { self.wqes.at(offset) };
         take(&mut self.slots)
-            .then(|| wqe.put(offset_of!(Link, next), &U16::new(self.slots.head() as u16)))?;
+            .then(|| wqe.put(offset_of!(Link, next), &U16::new((self.slots.head() / PLACE) as u16)))?;
         Some(wqe)
     }
 

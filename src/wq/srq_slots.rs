@@ -15,10 +15,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::prefetch::prefetch;
 use crate::sync::{AtomicU32, AtomicU64};
 
-// A state that fits in 16 bits means "free, and followed by that slot".
+/// A slot's place is its index times this. It finds the slot with no shift, and a WQE with none that costs an instruction.
+pub(crate) const PLACE: u32 = size_of::<Slot>() as u32;
+
+// A lower state means "free, and followed by the slot at that place".
 /// The end of the free list, or an owned buffer that is not posted.
-const IDLE: u32 = 1 << 16;
-const POSTED: u32 = 2 << 16;
+const IDLE: u32 = PLACE << 16;
+const POSTED: u32 = 2 * IDLE;
 
 struct Slot {
     /// For an owned buffer, its [`BufferId`].
@@ -37,11 +40,11 @@ unsafe impl Sync for SlotAddress {}
 
 impl SlotAddress {
     /// # Safety
-    /// The slots must outlive `'a`, and have one so many places further on.
+    /// The slots must outlive `'a`, and have one at `place` from here.
     #[inline(always)]
-    unsafe fn at<'a>(self, index: u32) -> &'a Slot {
+    unsafe fn at<'a>(self, place: u32) -> &'a Slot {
         // SAFETY: as the caller says.
-        unsafe { self.0.add(index as usize).as_ref() }
+        unsafe { self.0.byte_add(place as usize).as_ref() }
     }
 }
 
@@ -55,7 +58,7 @@ pub(crate) struct SrqSlots {
 impl SrqSlots {
     /// All slots are free and in order. The head is slot 0, and the spare is slot `depth`.
     pub(crate) fn for_requests(depth: u32) -> Self {
-        Self::new(depth, 0, |index| index + 1)
+        Self::new(depth, 0, |index| (index + 1) * PLACE)
     }
 
     /// No slot is posted yet. `srq_id` must be one that no other SRQ has had.
@@ -64,7 +67,7 @@ impl SrqSlots {
     }
 
     fn new(depth: u32, first_wr_id: u64, state: impl Fn(u32) -> u32) -> Self {
-        assert!(depth < IDLE && first_wr_id.is_multiple_of(BufferId::SLOTS));
+        assert!(depth < IDLE / PLACE && first_wr_id.is_multiple_of(BufferId::SLOTS));
         let states = (0..depth).map(state).chain([IDLE]).zip(first_wr_id..);
         Self::of(states.map(|(state, wr_id)| Slot { wr_id: wr_id.into(), state: state.into() }).collect())
     }
@@ -92,23 +95,15 @@ impl SrqSlots {
 
     /// The poller's side. An SRQ has only one, which is made before its first post. The addresses are those of what a
     /// repost will need: the poster's own state, and WQEs of `stride` bytes each.
-    pub(crate) fn completer(&self, poster_state: usize, wqes: usize, stride: u32) -> SrqCompleter {
+    pub(crate) fn completer(&self, poster_state: [usize; 2], wqes: usize, stride: u32) -> SrqCompleter {
         let tail = self.all.last().filter(|_| self.srq_id() == 0).map(|slot| SlotAddress(slot.into()));
-        SrqCompleter {
-            slots: self.clone(),
-            len: self.all.len() as u32,
-            tail,
-            poster_state,
-            wqes,
-            stride,
-            spare_bytes: 0,
-        }
+        SrqCompleter { slots: self.clone(), len: self.all.len() as u32, tail, poster_state, wqes, stride }
     }
 }
 
 #[derive(Clone, Copy)]
 struct Position {
-    /// The slot that the next post takes. The last posted WQE names it.
+    /// The place of the slot that the next post takes. The last posted WQE names it.
     head: u32,
     posted: u32,
 }
@@ -121,6 +116,10 @@ pub(crate) struct SrqPoster {
 }
 
 impl SrqPoster {
+    pub(crate) fn slots(&self) -> usize {
+        self.slots.all.len()
+    }
+
     #[inline(always)]
     pub(crate) fn start(&mut self) -> Posts<'_> {
         Posts { at: self.at, first: self.slots.first, poster: self }
@@ -135,6 +134,7 @@ pub(crate) struct Posts<'a> {
 }
 
 impl Posts<'_> {
+    /// The place of the slot that the next post takes.
     #[inline(always)]
     pub(crate) fn head(&self) -> u32 {
         self.at.head
@@ -169,7 +169,7 @@ impl Posts<'_> {
     /// `buffer` must be one of this SRQ's.
     #[inline(always)]
     pub(crate) unsafe fn post_owned(&mut self, buffer: BufferId) {
-        self.advance(buffer.slot().into());
+        self.advance(u32::from(buffer.slot()) * PLACE);
     }
 
     /// Gives the count of all posts.
@@ -222,21 +222,16 @@ pub(crate) struct SrqCompleter {
     len: u32,
     /// An SRQ that owns its buffers has no free list, since tickets bring its slots back.
     tail: Option<SlotAddress>,
-    /// This and `wqes` are only ever prefetched.
-    poster_state: usize,
+    /// This and `wqes` are only ever prefetched. With its number, an entry of the SRQ table is then one cache line.
+    poster_state: [usize; 2],
     wqes: usize,
     stride: u32,
-    #[expect(
-        dead_code,
-        reason = "with its number, an entry of the SRQ table is 64 bytes, and is found by a shift"
-    )]
-    spare_bytes: u64,
 }
 
 /// It has no slots.
 impl Default for SrqCompleter {
     fn default() -> Self {
-        SrqSlots::of(Box::default()).completer(0, 0, 0)
+        SrqSlots::of(Box::default()).completer([0; 2], 0, 0)
     }
 }
 
@@ -257,7 +252,7 @@ impl SrqCompleter {
         let index = usize::from(index);
         let spare = index.wrapping_sub(1).min((self.len as usize).wrapping_sub(1));
         let wqe = self.wqes.wrapping_add(spare.wrapping_mul(self.stride as usize));
-        [address(index), address(spare), self.poster_state, wqe].into_iter().for_each(prefetch);
+        [address(index), address(spare), wqe].into_iter().chain(self.poster_state).for_each(prefetch);
     }
 
     /// The receive in slot `index`, if there is one.
@@ -265,7 +260,7 @@ impl SrqCompleter {
     pub(crate) fn posted(&mut self, index: u16) -> Option<PostedReceive<'_>> {
         let index = Some(u32::from(index)).filter(|&index| index < self.len)?;
         // SAFETY: there are `len` slots.
-        let slot = unsafe { self.slots.first.at(index) };
+        let slot = unsafe { self.slots.first.at(index * PLACE) };
         (slot.state.load(Acquire) == POSTED).then_some(PostedReceive { slot, index, tail: &mut self.tail })
     }
 
@@ -289,15 +284,12 @@ impl PostedReceive<'_> {
         self.slot.state.store(IDLE, Relaxed);
         let Some(tail) = self.tail else {
             // SAFETY: only an SRQ with an id has no tail, and nothing changes the ids in its slots.
-            return Taken {
-                wr_id: self.index.into(),
-                buffer: Some(BufferId(unsafe { NonZeroU64::new_unchecked(wr_id) })),
-            };
+            let buffer = BufferId(unsafe { NonZeroU64::new_unchecked(wr_id) });
+            return Taken { wr_id: self.index.into(), buffer: Some(buffer) };
         };
         // SAFETY: the tail is one of the same slots.
-        unsafe { std::mem::replace(tail, SlotAddress(self.slot.into())).at(0) }
-            .state
-            .store(self.index, Release);
+        let last = unsafe { std::mem::replace(tail, SlotAddress(self.slot.into())).at(0) };
+        last.state.store(self.index * PLACE, Release);
         Taken::request(wr_id)
     }
 }

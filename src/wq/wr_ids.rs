@@ -13,7 +13,7 @@ struct Apart(AtomicU32);
 
 pub(crate) struct WrIds {
     /// As many as the ring has slots.
-    wr_ids: Wrapping<Box<[AtomicU64]>>,
+    wr_ids: Wrapping<AtomicU64>,
     /// How many requests have been posted.
     head: Apart,
     /// How many have completed.
@@ -86,18 +86,25 @@ impl WrIds {
     }
 
     #[inline(always)]
-    pub(crate) fn complete_oldest(&self) -> Option<u64> {
-        self.complete(self.tail.0.load(Relaxed) as u16)
+    pub(crate) fn oldest(&self) -> u16 {
+        self.tail.0.load(Relaxed) as u16
     }
 
     /// Ends the request with these low 16 bits, and the unsignaled ones before it. Gives its wr_id.
     #[inline(always)]
     pub(crate) fn complete(&self, index: u16) -> Option<u64> {
+        self.complete_after(index, || ())
+    }
+
+    /// If the request is outstanding, calls `first`, and then completes it.
+    #[inline(always)]
+    pub(crate) fn complete_after(&self, index: u16, first: impl FnOnce()) -> Option<u64> {
         let tail = self.tail.0.load(Relaxed);
         let skipped = u32::from(index.wrapping_sub(tail as u16));
         if skipped >= self.head.0.load(Acquire).wrapping_sub(tail) {
             return None;
         }
+        first();
         let done = tail.wrapping_add(skipped);
         let wr_id = self.wr_ids.at(done).load(Relaxed);
         self.tail.0.store(done.wrapping_add(1), Release);

@@ -6,8 +6,8 @@
 use super::TARGET_BIT;
 use crate::error::BadCompletion;
 use crate::ids::{Qpn, Srqn};
-use crate::table::{Places, Table};
-use crate::wq::{SrqCompleter, Taken};
+use crate::table::Table;
+use crate::wq::{PostedReceive, SrqCompleter, Taken};
 
 /// The SRQ that a *receive* CQE names, if it is an XRC receive. `rqpn_or_srqn` is from the CQE's third dword.
 ///
@@ -41,8 +41,14 @@ impl SrqTable {
     }
 
     #[inline(always)]
-    pub(crate) fn places(&mut self) -> Places<'_, SrqCompleter> {
-        self.0.places()
+    pub(crate) fn prefetch(&self, srqn: Srqn, slot: u16) {
+        self.0.guess(srqn.get()).prefetch(slot);
+    }
+
+    /// Finds what [`SrqTable::complete`] usually would, and changes nothing.
+    #[inline(always)]
+    pub(crate) fn posted(&mut self, srqn: Srqn, slot: u16) -> Option<PostedReceive<'_>> {
+        self.0.in_place(srqn.get())?.posted(slot)
     }
 
     /// Ends the receive in `slot` of SRQ `srqn`, if that SRQ is here and has the slot posted.

@@ -5,6 +5,7 @@
 //! With `MLX4_TEST_AS_CLIENT`, the test is a client of the card's owner.
 //! A test that starts from `Rig::model` or `Rig::on` scripts or breaks the card, so it always has the model.
 
+mod batches;
 mod blueflame;
 mod bring_up;
 mod connections;

@@ -23,13 +23,7 @@ pub(crate) mod barrier {
 #[derive(Clone, Default)]
 pub(crate) struct DoorbellRecord(Arc<AtomicU32>);
 
-pub(crate) type RecordWord<'a> = &'a DoorbellRecord;
-
 impl DoorbellRecord {
-    pub(crate) fn word(&self) -> RecordWord<'_> {
-        self
-    }
-
     pub(crate) fn set(&self, value: u32) {
         self.0.store(value, Relaxed);
     }
@@ -99,10 +93,6 @@ pub(crate) struct EntryRun<'a> {
 }
 
 impl EntryRun<'_> {
-    pub(crate) fn index(&self) -> u32 {
-        self.indices.start
-    }
-
     pub(crate) fn get<T: FromBytes>(&self) -> Option<(&T, u32)> {
         self.ring.get(self.indices.clone().next()?).filter(|&(_, last)| self.pattern.fits(last))
     }

@@ -41,7 +41,8 @@ mod driver {
         mod completion;
         mod cqe;
         mod poll;
-        pub(crate) use {completion::Completion, poll::Consumer, poll::queue_of};
+        mod run;
+        pub(crate) use {completion::Completion, poll::Consumer, poll::queue_of, run::XrcReceives};
     }
 }
 

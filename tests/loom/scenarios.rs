@@ -8,7 +8,7 @@ use crate::cq::{Consumer, queue_of};
 use crate::dma::{DoorbellRecord, EntryRing, QPN, RECEIVE, SEND};
 use crate::ids::{Qpn, Srqn};
 use crate::sync::AtomicBool;
-use crate::wq::{Attachments, Queue, Route, SrqPoster, SrqSlots, Unpolled, WrIds};
+use crate::wq::{Attachments, PLACE, Queue, Route, SrqPoster, SrqSlots, Unpolled, WrIds};
 
 struct Owner {
     attachments: Arc<Attachments>,
@@ -33,7 +33,7 @@ impl Owner {
     /// A new SRQ of one receive, which completes at once.
     fn deliver_to_new_srq(&mut self, srqn: u8, token: u64) -> SrqPoster {
         let slots = SrqSlots::for_requests(1);
-        self.attachments.attach(srq(srqn), Route::Srq(slots.completer(0, 0, 0)), 1).unwrap();
+        self.attachments.attach(srq(srqn), Route::Srq(slots.completer([0; 2], 0, 0)), 1).unwrap();
         let mut poster = slots.poster();
         assert!(self.deliver(&mut poster, srqn, token));
         poster
@@ -43,7 +43,7 @@ impl Owner {
     fn deliver(&mut self, poster: &mut SrqPoster, srqn: u8, token: u64) -> bool {
         let mut posts = poster.start();
         let (slot, is_posted, _) = (posts.head(), posts.post(token), posts.finish());
-        is_posted.then(|| self.complete(RECEIVE, srqn, slot as u8)).is_some()
+        is_posted.then(|| self.complete(RECEIVE, srqn, (slot / PLACE) as u8)).is_some()
     }
 }
 
@@ -61,7 +61,9 @@ fn check<S: 'static, T: 'static>(
             let mut consumer = Consumer::new(ring.clone(), record, attachments.clone());
             let mut poll = || {
                 let mut taken = None;
-                consumer.take_xrc_receives(takes_runs.into(), &mut |completion| taken = Some(completion));
+                consumer.take_run::<crate::cq::XrcReceives>(takes_runs.into(), &mut |completion| {
+                    taken = Some(completion)
+                });
                 taken.or_else(|| consumer.poll(|| false).unwrap()).map(|completion| completion.token())
             };
             let mut owner = Owner { attachments, ring, written: 0 };

@@ -48,6 +48,7 @@ pub struct Poller {
 pub struct Current {
     pub wc: abi::Wc,
     pub timestamp: u64,
+    pub has_timestamps: bool,
     /// The address of what `ibv_end_poll` clears.
     pub lock_flag: usize,
 }
@@ -122,7 +123,13 @@ pub fn create_cq_ex(context: usize, attr: Option<&abi::CqInitAttrEx>, ops: [usiz
     let cq = publish(
         context,
         public,
-        Cq { poller, current: Lock::default(), handle, channel, subject: Subject::new(&owner) },
+        Cq {
+            poller,
+            current: Lock::new(Current { has_timestamps: timestamps, ..Current::default() }),
+            handle,
+            channel,
+            subject: Subject::new(&owner),
+        },
     );
     if let Some(channel) = &cq.channel {
         let watch =

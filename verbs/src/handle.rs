@@ -4,7 +4,7 @@
 //! or belongs to the parent of a forked process is an error, and no crash.
 
 use std::any::Any;
-use std::mem::offset_of;
+use std::mem::{MaybeUninit, offset_of};
 use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
@@ -161,13 +161,31 @@ fn with_table<T>(work: impl FnOnce(&mut Table) -> T) -> T {
 
 /// Makes an object, which lives until [`destroy`].
 pub fn publish<T: Kind<Hot = ()>>(context: usize, public: T::Public, inner: T) -> Arc<Object<T>> {
-    publish_with(context, (), public, inner)
+    publish_in(Arc::new_uninit(), context, (), public, inner)
 }
 
-pub fn publish_with<T: Kind>(context: usize, hot: T::Hot, public: T::Public, inner: T) -> Arc<Object<T>> {
+/// `room` has no other reference.
+pub fn publish_in<T: Kind>(
+    mut room: Arc<MaybeUninit<Object<T>>>,
+    context: usize,
+    hot: T::Hot,
+    public: T::Public,
+    inner: T,
+) -> Arc<Object<T>> {
     let (users, unacknowledged, acknowledged) = Default::default();
-    let object =
-        Arc::new(Object { hot, tag: T::TAG, public, inner, context, users, unacknowledged, acknowledged });
+    Arc::get_mut(&mut room).expect("the room is shared").write(Object {
+        hot,
+        tag: T::TAG,
+        public,
+        inner,
+        context,
+        users,
+        unacknowledged,
+        acknowledged,
+    });
+    // SAFETY: it has just been written.
+    #[allow(unsafe_code)]
+    let object = unsafe { room.assume_init() };
     with_table(|table| {
         table.insert(object.address(), Entry { tag: T::TAG, context, object: object.clone() })
     });

@@ -35,7 +35,6 @@ fn this_thread() -> usize {
     pointer
 }
 
-#[derive(Default)]
 #[repr(C)]
 pub struct Lock<T> {
     bias: AtomicUsize,

@@ -109,7 +109,8 @@ unsafe extern "C" fn take_completions(cq: usize, limit: c_int, into: *mut Wc) ->
             return Err(EIO);
         }
         let mut count = 0;
-        let outcome = queue.poll_batch(
+        let outcome = raw::poll_runs(
+            queue,
             limit.max(0) as usize,
             #[inline(always)]
             |completion| {
@@ -138,9 +139,21 @@ pub unsafe extern "C" fn req_notify_cq(cq: usize, solicited_only: c_int) -> Stat
 #[inline(always)]
 fn advance(cq: &Object<Cq>, current: &mut Current) -> Result<bool> {
     let Poller { queue, ethernet_qps, .. } = &mut *cq.poller.lock();
-    let Some(completion) = queue.poll().or(Err(EIO))? else { return Ok(false) };
-    (current.wc, current.timestamp) =
-        (wc_of(&completion, ethernet_qps), queue.timestamp(&completion).unwrap_or(0));
+    let has_timestamps = current.has_timestamps;
+    let found = raw::poll_runs(
+        queue,
+        1,
+        #[inline(always)]
+        |completion| {
+            current.wc = wc_of(&completion, ethernet_qps);
+            if has_timestamps {
+                current.timestamp = raw::timestamp(&completion);
+            }
+        },
+    );
+    if found.or(Err(EIO))? == 0 {
+        return Ok(false);
+    }
     cq.public.status.store(current.wc.status, Relaxed);
     cq.public.wr_id.store(current.wc.wr_id, Relaxed);
     Ok(true)

@@ -108,9 +108,9 @@ impl Post<'_> {
         Ok(())
     }
 
-    /// The usual requests each get code of their own, with no test left in it.
+    /// The usual requests each get code of their own, with no test left in it. `other` gets the rest.
     #[inline(always)]
-    unsafe fn usual(self, qp: &Object<Qp>, wr: &SendWr) -> Result<()> {
+    unsafe fn usual(self, wr: &SendWr, other: impl FnOnce(Self) -> Result<()>) -> Result<()> {
         // SAFETY: see the module's head. The opcode says which member of the union is there.
         unsafe {
             match (wr.num_sge, wr.opcode, self.flags & (wr::INLINE | wr::IP_CSUM)) {
@@ -122,7 +122,7 @@ impl Post<'_> {
                 (1, wr::RDMA_WRITE, wr::INLINE) => {
                     self.run(SendRequest::inline(wr.wr_id, bytes_of(&*wr.sg_list)).write_to(remote(wr)))
                 }
-                _ => any(self.queue, self.to, self.is_alone, qp, wr),
+                _ => other(self),
             }
         }
     }
@@ -224,8 +224,9 @@ unsafe fn send_chain<'a>(
     while let Some(wr) = unsafe { next.as_ref() } {
         let (flags, is_alone) = (wr.send_flags | qp.send_flags, next == first && wr.next.is_null());
         // SAFETY: as above.
-        let outcome =
-            recipient(wr).and_then(|to| unsafe { Post { queue, to, flags, is_alone }.usual(qp, wr) });
+        let outcome = recipient(wr).and_then(|to| unsafe {
+            Post { queue, to, flags, is_alone }.usual(wr, |post| any(post.queue, post.to, is_alone, qp, wr))
+        });
         if is_alone || outcome.is_err() && next == first {
             return outcome;
         } else if outcome.is_err() || wr.next.is_null() {
@@ -253,9 +254,34 @@ unsafe fn reporting<T>(
     })
 }
 
+/// Like [`post_srq_recv`], for a lone request on a reliable QP.
+///
 /// # Safety
 /// See the module's head.
 pub unsafe extern "C" fn post_send(qp: usize, first: *const SendWr, bad_wr: *mut *const SendWr) -> Status {
+    // SAFETY: as the caller says. The QP's type says which member of the union is there.
+    unsafe {
+        if let Some(wr) = first.as_ref().filter(|wr| wr.next.is_null())
+            && let Ok(qp) = borrow::<Qp>(qp)
+            && let Some(to) = match qp.public.qp_type {
+                qp_type::XRC_SEND => Srqn::new(wr.remote_srqn & MASK_24).ok().map(Recipient::Xrc),
+                qp_type::RC => Some(Recipient::Rc),
+                _ => None,
+            }
+            && let Some(mut sends) = qp.sends.lock_if_biased()
+            && let Some(queue) = sends.as_mut()
+            && (Post { queue, to, flags: wr.send_flags | qp.send_flags, is_alone: true })
+                .usual(wr, |_| Err(EINVAL))
+                .is_ok()
+        {
+            return Status::success(());
+        }
+        post_any_send(qp, first, bad_wr)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn post_any_send(qp: usize, first: *const SendWr, bad_wr: *mut *const SendWr) -> Status {
     // SAFETY: as the caller says. The QP's type says which member of the union is there.
     unsafe {
         reporting(first, bad_wr, |bad| {

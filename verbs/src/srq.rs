@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
 use mlx4_vfio::{Device, Error, SrqConfig, SrqHandle, XrcDomain, raw};
 
@@ -9,7 +10,7 @@ use crate::abi;
 use crate::context::{Context, Subject};
 use crate::cq::Cq;
 use crate::errno::{EINVAL, EOPNOTSUPP, Errno, Result, require};
-use crate::handle::{Held, Kind, Tag, find, publish, publish_with};
+use crate::handle::{Held, Kind, Tag, find, publish, publish_in};
 use crate::lock::Lock;
 use crate::mr::Pd;
 
@@ -77,7 +78,9 @@ fn create(
     require((1..=pd.owner.device.capabilities().max_srq_depth).contains(&attr.max_wr), EINVAL)?;
     // All that its ring holds.
     let depth = (attr.max_wr + 1).next_power_of_two() - 1;
-    let config = SrqConfig::new(depth).max_buffers(attr.max_sge.max(1));
+    let room = Arc::new_uninit();
+    let config =
+        raw::prefetching(SrqConfig::new(depth).max_buffers(attr.max_sge.max(1)), Arc::as_ptr(&room).addr());
     let queue = match &xrc {
         Some((xrcd, cq)) => xrcd.0.srq(&pd.pd, &cq.handle, config),
         None => raw::srq(&pd.pd, config),
@@ -92,7 +95,8 @@ fn create(
         ..Default::default()
     };
     let subject = Subject::new(&pd.owner);
-    let srq = publish_with(
+    let srq = publish_in(
+        room,
         context,
         Lock::new(queue),
         public,
