@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 use mlx4_vfio::Locator;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+use procfs::process::Process;
+use procfs::{Current, CurrentSI, FromRead, KernelStats, Meminfo, ProcessCGroups};
 
 use crate::text;
 
@@ -20,16 +22,11 @@ pub fn attribute(path: impl AsRef<Path>) -> Option<String> {
     text::read(path.as_ref(), MAX_ATTRIBUTE).ok().map(|text| text.trim().to_owned())
 }
 
-/// The value of the first line `key: value` in a file of procfs.
-pub fn field(path: impl AsRef<Path>, key: &str) -> Option<String> {
-    let text = attribute(path)?;
-    let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
-    pairs.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
-}
-
-/// The same for a value in kB, as bytes.
-pub fn bytes(path: impl AsRef<Path>, key: &str) -> Option<u64> {
-    Some(field(path, key)?.trim_end_matches(" kB").parse::<u64>().ok()? << 10)
+/// Of this process's memory, the bytes that are on reserved huge pages, and on transparent ones.
+pub fn huge_page_bytes() -> Option<[u64; 2]> {
+    let all = Process::myself().and_then(|process| process.smaps_rollup()).ok()?.memory_map_rollup;
+    let sizes = &all.iter().next()?.extension.map;
+    Some(["Private_Hugetlb", "AnonHugePages"].map(|key| sizes.get(key).copied().unwrap_or(0)))
 }
 
 /// The ticks that all cores together have spent in user code, and idle.
@@ -38,9 +35,7 @@ pub struct CpuTimes([u64; 2]);
 
 impl CpuTimes {
     pub fn now() -> Option<Self> {
-        let ticks: Vec<_> =
-            attribute("/proc/stat")?.split_whitespace().skip(1).map_while(|word| word.parse().ok()).collect();
-        Some(Self([*ticks.first()?, *ticks.get(3)?]))
+        KernelStats::current().ok().map(|all| Self([all.total.user, all.total.idle]))
     }
 
     /// In per cent, by perftest's sum, which leaves the kernel's time out.
@@ -58,12 +53,12 @@ pub fn pinned_for(bytes: u128) -> u128 {
 
 /// What the tightest of this process's control groups has left. Its file cache can be reclaimed.
 fn room_in_cgroup(root: &Path) -> Option<u64> {
-    let groups = attribute(root.join("proc/self/cgroup"))?;
-    let rooms = groups.lines().filter_map(|line| {
-        let (mount, limit, usage, cache, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("", "memory.max", "memory.current", "file", group),
-            [_, "memory", group] => {
-                ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache", group)
+    let ProcessCGroups(groups) = FromRead::from_file(root.join("proc/self/cgroup")).ok()?;
+    let rooms = groups.iter().filter_map(|group| {
+        let (mount, limit, usage, cache) = match &group.controllers[..] {
+            [] => ("", "memory.max", "memory.current", "file"),
+            [only] if only == "memory" => {
+                ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache")
             }
             _ => return None,
         };
@@ -75,7 +70,7 @@ fn room_in_cgroup(root: &Path) -> Option<u64> {
                 statistics.lines().find_map(|line| line.strip_prefix(cache)?.strip_prefix(' ')?.parse().ok());
             Some(limit?.saturating_sub(usage?.saturating_sub(cache?)))
         };
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(room).min()
+        Path::new(group.pathname.trim_start_matches('/')).ancestors().filter_map(room).min()
     });
     rooms.min()
 }
@@ -84,13 +79,12 @@ fn room_in_cgroup(root: &Path) -> Option<u64> {
 pub fn require_memory(buffers: u128, flags: &str) -> Result<()> {
     /// For the card's tables, and for stacks and heaps.
     const BESIDES: u128 = 64 << 20;
-    const MEMORY: &str = "/proc/meminfo";
-    let needed = buffers + BESIDES;
-    let reserved = field(MEMORY, "HugePages_Free").and_then(|count| count.parse::<u64>().ok());
-    let reserved = reserved.unwrap_or(0) * bytes(MEMORY, "Hugepagesize").unwrap_or(0);
+    let (needed, host) = (buffers + BESIDES, Meminfo::current().ok());
+    let reserved =
+        host.as_ref().and_then(|host| Some(host.hugepages_free? * host.hugepagesize?)).unwrap_or(0);
     let mebibytes = needed >> 20;
     if let Some(ordinary) =
-        bytes(MEMORY, "MemAvailable").into_iter().chain(room_in_cgroup("/".as_ref())).min()
+        host.and_then(|host| host.mem_available).into_iter().chain(room_in_cgroup("/".as_ref())).min()
     {
         let available = ordinary.saturating_add(reserved) >> 20;
         ensure!(

@@ -32,7 +32,11 @@ fn ethernet_route(bytes: &mut &[u8]) -> Checked<Route> {
     let mut frame;
     (frame, *bytes) = Frame::parse(bytes).ok_or_else(short)?;
     let ethertype = u16::from_be_bytes(take(bytes)?);
-    let header = if ethertype == ip::ETHERTYPE_IPV4 { ip::from_ipv4(&take(bytes)?) } else { take(bytes)? };
+    let header = match ethertype {
+        ip::ETHERTYPE_IPV4 => ip::from_ipv4(&take(bytes)?)
+            .ok_or_else(|| rules::WQE_FORMAT.broken(format_args!("no IPv4 header follows its Ethertype")))?,
+        _ => take(bytes)?,
+    };
     if ethertype != Frame::ETHERTYPE_ROCE {
         require!(
             matches!(ethertype, ip::ETHERTYPE_IPV4 | ip::ETHERTYPE_IPV6),

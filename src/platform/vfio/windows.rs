@@ -7,6 +7,8 @@ use std::fs;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
+use procfs_core::{FromRead, Iomem};
+
 /// Linux's `IORESOURCE_MEM`, in a resource's flags.
 const MEMORY: u64 = 0x200;
 
@@ -23,17 +25,14 @@ fn resource(line: &str) -> Option<RangeInclusive<u64>> {
     (flags & MEMORY != 0).then_some(first..=last)
 }
 
-/// A bus's window, from a line of `/proc/iomem`. Only that has the host bridges', and all but root read zeroes.
-fn bus_window(line: &str) -> Option<RangeInclusive<u64>> {
-    let (first, last) = line.split_once(" : PCI Bus ")?.0.split_once('-')?;
-    Some(hex(first)?..=hex(last)?)
-}
-
 /// Every window that this user can learn of. `functions` is the directory that holds all PCI functions.
 pub(super) fn find(functions: &Path, iomem: &Path) -> std::io::Result<Ranges> {
     // A function may be unplugged meanwhile, and a container may hide the kernel's list.
     let text = |path: &Path| fs::read_to_string(path).unwrap_or_default();
-    let mut windows: Ranges = text(iomem).lines().filter_map(bus_window).collect();
+    // Only `iomem` has the host bridges' windows, and all but root read zeroes there.
+    let ranges = Iomem::from_file(iomem).into_iter().flat_map(|Iomem(ranges)| ranges);
+    let buses = ranges.map(|(_, range)| range).filter(|range| range.name.starts_with("PCI Bus "));
+    let mut windows: Ranges = buses.map(|bus| bus.address.0..=bus.address.1).collect();
     for function in fs::read_dir(functions)? {
         windows.extend(text(&function?.path().join("resource")).lines().filter_map(resource));
     }

@@ -5,10 +5,11 @@ use std::path::Path;
 
 use mlx4_vfio::{Device, Locator};
 use nix::unistd::{SysconfVar, sysconf};
+use procfs::{CpuInfo, Current};
 use serde::{Deserialize, Serialize};
 
 use crate::card::Origin;
-use crate::machine::{attribute, bytes, field};
+use crate::machine::{attribute, huge_page_bytes};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct System {
@@ -43,7 +44,7 @@ impl System {
             page_bytes: sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(0) as u64,
             pinned_bytes: 0,
             huge_page_bytes: 0,
-            cpu: field("/proc/cpuinfo", "model name"),
+            cpu: CpuInfo::current().ok().and_then(|cpus| cpus.model_name(0).map(Into::into)),
             cpu_governor: attribute("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor"),
             counter_mhz: None,
             cores: Vec::new(),
@@ -54,8 +55,7 @@ impl System {
 
     /// Once the queues exist. Gives the bytes that are on reserved huge pages.
     pub fn note_memory(&mut self, device: &Device) -> u64 {
-        let [reserved, transparent] = ["Private_Hugetlb", "AnonHugePages"]
-            .map(|key| bytes("/proc/self/smaps_rollup", key).unwrap_or(0));
+        let [reserved, transparent] = huge_page_bytes().unwrap_or_default();
         (self.pinned_bytes, self.huge_page_bytes) = (device.usage().pinned_bytes, reserved + transparent);
         reserved
     }

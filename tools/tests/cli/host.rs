@@ -23,11 +23,13 @@ impl Host {
             host.set(&format!("{which}_link_speed"), "8.0 GT/s PCIe");
             host.set(&format!("{which}_link_width"), "8");
         }
+        // The last line gives it CAP_IPC_LOCK, whoever runs the test.
+        let status = fs::read_to_string("/proc/self/status").unwrap() + "CapEff:\t0000000000004000";
         for (path, text) in [
             ("sys/kernel/irq/30/chip_name", "IR-PCI-MSIX"),
             ("sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages", "64"),
             ("sys/bus/pci/drivers_probe", ""),
-            ("proc/self/status", "CapEff:\t0000000000004000"),
+            ("proc/self/status", &status),
             ("dev/vfio/vfio", ""),
             ("dev/vfio/7", ""),
         ] {

@@ -5,11 +5,13 @@ use mlx4_vfio::Error;
 use mlx4_vfio::inspect::PciFunction;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
+use procfs::FromRead;
+use procfs::process::Status;
 use serde::Serialize;
 use serde_json::json;
 
 use super::{Host, VFIO, entries, owner_of, product};
-use crate::machine::{attribute, field};
+use crate::machine::attribute;
 use crate::terminal::print;
 
 /// What bring-up pins with the default profile, before any buffer.
@@ -158,11 +160,10 @@ fn locked_memory(host: &Host, is_client: bool) -> Finding {
     let (least, who) =
         if is_client { (LEAST_LOCKED_BY_CLIENT, "a client") } else { (LEAST_LOCKED, "the card") };
     const IPC_LOCK: u64 = 1 << 14;
-    let capabilities =
-        field(host.path("proc/self/status"), "CapEff").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    let status = Status::from_file(host.path("proc/self/status"));
     let fix = "raise it with `ulimit -l unlimited`, or with a memlock line in /etc/security/limits.conf";
     match getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(limit, _)| limit) {
-        _ if capabilities.is_some_and(|mask| mask & IPC_LOCK != 0) => fine("unlimited for this user"),
+        _ if status.is_ok_and(|status| status.capeff & IPC_LOCK != 0) => fine("unlimited for this user"),
         RLIM_INFINITY => fine("unlimited"),
         limit if limit < least => {
             bad(format!("the limit is {} KiB, and {who} needs {} KiB or more", limit >> 10, least >> 10), fix)

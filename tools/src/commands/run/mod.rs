@@ -14,6 +14,7 @@ use mlx4_vfio::share::{Listener, SOCKET_VARIABLE};
 use mlx4_vfio::{Device, Locator, PortState};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use procfs::process::Process;
 use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -110,11 +111,9 @@ fn own(job: &mut Job<'_>, card: &CardArgs, locator: &Locator) -> Result<()> {
 
 /// One that is ignored, as after `nohup` or in a script's background, stays so for the command to inherit.
 fn catch_signals() -> Result<SignalsInfo<WithRawSiginfo>> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let ignored = Process::myself().and_then(|process| process.status()).map_or(0, |status| status.sigign);
     let signals = [SIGHUP, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM].into_iter();
-    Ok(SignalsInfo::new(signals.filter(|signal| ignored.unwrap_or(0) >> (signal - 1) & 1 == 0))?)
+    Ok(SignalsInfo::new(signals.filter(|signal| ignored >> (signal - 1) & 1 == 0))?)
 }
 
 struct Job<'a> {
