@@ -35,9 +35,12 @@ fn inline_messages_of_every_length_and_reads_arrive() {
 
 /// A WQE that went by BlueFlame names its QP. On a virtual clock the card reads it only after the post.
 #[test]
-fn only_lone_requests_that_need_no_fetch_are_pushed_and_only_on_request() {
-    for is_on in [true, false] {
-        let rig = Rig::on(stepped(""), OpenOptions::new().blueflame(is_on));
+fn only_lone_requests_that_need_no_fetch_are_pushed_unless_it_is_off() {
+    for (options, is_on) in
+        [(OpenOptions::new(), true), (options(), true), (options().blueflame(false), false)]
+    {
+        let rig = Rig::on(stepped(""), options);
+        assert_eq!(rig.device().has_blueflame(), is_on);
         let named = Arc::new(Mutex::new(Vec::new()));
         let log = named.clone();
         rig.card().observe(Some(Box::new(move |event| {

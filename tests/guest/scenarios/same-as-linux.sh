@@ -37,8 +37,8 @@ in_guest() {
     against_stock ibv_xsrq_pingpong -d mlx4_1
     with_zeroes verbs_same_work mlx4_1 more
     unbind_linux
-    against_stock mlx4ctl run --blueflame -- ibv_xsrq_pingpong -d mlx4_0
-    mlx4ctl run --blueflame -- verbs_same_work mlx4_0 more
+    against_stock mlx4ctl run -- ibv_xsrq_pingpong -d mlx4_0
+    mlx4ctl run -- verbs_same_work mlx4_0 more
     cut_trace
 }
 

@@ -52,7 +52,7 @@ pub struct CardArgs {
     /// Capture the packets of `-d model`, for Wireshark
     #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
-    /// Fail unless small requests can be written into the card. They are anyway where the host allows it, which takes root
+    /// Fail if small requests cannot be written into the card [default: write them there if the host allows it, which needs root]
     #[arg(long)]
     blueflame: bool,
     /// Ring the doorbell for every request

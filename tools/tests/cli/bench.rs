@@ -76,13 +76,13 @@ fn loopback_prints_perftests_columns_and_marks_each_figure() {
                    99% percentile[usec] 99.9% percentile[usec] 2 1000 ";
     assert_has(
         &out,
-        &["Send Latency Test", "Doorbell : plain", "Max inline data : 236[B]", heading, "(model) ---"],
+        &["Send Latency Test", "Doorbell : BlueFlame", "Max inline data : 236[B]", heading, "(model) ---"],
     );
 
-    let out =
-        run(&format!("bench read_bw {LOOPBACK} -F -n 10 --report_gbits --blueflame --cpu_cycles")).output();
+    let out = run(&format!("bench read_bw {LOOPBACK} -F -n 10 --report_gbits --no-blueflame --cpu_cycles"))
+        .output();
     let heading = "#iterations BW peak[Gb/sec] BW average[Gb/sec] MsgRate[Mpps] CPU[cycles/msg] 65536 10 ";
-    assert_has(&out, &["Doorbell : BlueFlame", heading]);
+    assert_has(&out, &["Doorbell : plain", heading]);
 
     let out = run(&format!("bench write_lat {LOOPBACK} -n 10 -U -H -C")).output();
     assert_has(&out, &["#, cycles 1, ", "t_min[cycles]"]);
@@ -123,7 +123,7 @@ fn verified_payloads_survive_every_way_of_running() {
         ("read_bw -b -e --threads 3 -s 77 -o 2 --blueflame", 300),
         ("atomic_bw -c XRC -A CMP_AND_SWAP -b -t 9 -Q 4", 100),
         ("send_lat -e -t 8 --use-srq -s 500 -S 3 -x 0", 100),
-        ("write_lat -c XRC -s 150 --blueflame", 100),
+        ("write_lat -c XRC -s 150 --no-blueflame", 100),
         ("write_lat -s 1 -I 0 --pin_cores 0,0", 100),
     ] {
         assert_measured(&json(&format!("bench {flags} {LOOPBACK} -n 100 --verify")), iterations);
@@ -141,7 +141,7 @@ fn one_document_holds_a_whole_sweep_with_its_histograms() {
     let document = json(&format!("bench read_lat {LOOPBACK} -n 300"));
     assert_eq!(
         [&document["format"], &document["doorbell"], &document["firmware"]],
-        ["mlx4-results", "plain", "2.42.5000"]
+        ["mlx4-results", "BlueFlame", "2.42.5000"]
     );
     assert!(document["version"] == 1 && document["page_bytes"].as_u64() >= Some(4096), "{document:#}");
     let row = &document["sweep"][0];

@@ -86,7 +86,7 @@ fn of_a_selftest(records: &[Value]) -> Vec<(&Value, &'static str, String)> {
 #[test]
 fn the_golden_structures_are_current() {
     let (lab, first) = first_message();
-    lab.run("selftest -d model:clock=virtual,loopback=forced --trace all").output();
+    lab.run("selftest -d model:clock=virtual,loopback=forced --no-blueflame --trace all").output();
     let text = lab.read("all");
     let is_of_a_queue =
         |line: &&str| line.contains(r#""event":"send""#) || line.contains(r#""event":"completion""#);

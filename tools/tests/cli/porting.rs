@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use crate::lab::{Lab, assert_has, assert_is_current, assert_refused, project_file};
 
-pub const ONE_MESSAGE: &str =
-    "xrc -d model:clock=virtual --lid 1 --senders 1 --srqs 1 --messages 1 --rx-depth 1 --tx-depth 2";
+/// A port starts with the doorbell, so the reference files do without BlueFlame.
+pub const ONE_MESSAGE: &str = "xrc -d model:clock=virtual --no-blueflame --lid 1 --senders 1 --srqs 1 --messages 1 --rx-depth 1 --tx-depth 2";
 
 /// A lab with the trace `t`, which ends with the first XRC receive, and the capture `p`.
 pub fn first_message() -> (Lab, Vec<Value>) {
