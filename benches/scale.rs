@@ -7,15 +7,18 @@ use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use mlx4_vfio::*;
+use procfs_core::FromRead;
+use procfs_core::process::{MemoryMaps, VmFlags};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Each is measured at this size and at a tenth of it.
-const KINDS: [(&str, usize); 10] = [
+/// Each is measured at this size and at about a tenth of it.
+const KINDS: [(&str, usize); 11] = [
     ("srqs", 65_536),
     ("qps", 65_536),
     ("regions", 65_536),
     ("region-bytes", 4 << 30),
+    ("programs-bytes", 1 << 30),
     // Even a tenth must not fit in the CPU's cache, where each takes a quarter less.
     ("cq-for-each-qp", 32_000),
     ("cq-for-each-srq", 32_000),
@@ -39,25 +42,32 @@ fn main() -> ExitCode {
     let outcome = match (args.first().map(String::as_str), args.get(1).map(|count| count.parse()), args.len())
     {
         (None, ..) => compare(),
-        (Some("soak"), Some(Ok(messages @ 100_000..)), 2) => soak(messages),
+        (Some(kind @ ("soak" | "client-soak")), Some(Ok(messages @ 100_000..)), 2) => {
+            soak(messages, kind != "soak")
+        }
         (Some(kind), Some(Ok(size)), 2) if KINDS.iter().any(|known| known.0 == kind) => measure(kind, size),
-        _ => Err("usage: cargo bench --bench scale [-- soak MESSAGES], with at least 100000 messages".into()),
+        _ => Err(
+            "usage: cargo bench --bench scale [-- soak|client-soak MESSAGES], with at least 100000 messages"
+                .into(),
+        ),
     };
     outcome.inspect_err(|error| eprintln!("scale: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 /// The process's ordinary memory that is in use, and all DMA memory, which only a real IOMMU would make resident.
 fn memory(device: &Device) -> Result<f64> {
-    let (mut kib, mut resident) = (0.0, 0.0);
-    for line in std::fs::read_to_string("/proc/self/smaps")?.lines() {
-        match line.split_once(':') {
-            Some(("Anonymous", size)) => resident = size.trim_end_matches("kB").trim().parse()?,
-            // Only DMA memory is kept from a child process.
-            Some(("VmFlags", flags)) if !flags.contains(" dc") => kib += resident,
-            _ => {}
-        }
-    }
-    Ok(kib / 1024.0 + device.usage().dma_bytes as f64 / f64::from(1 << 20))
+    let maps = MemoryMaps::from_file("/proc/self/smaps")?;
+    // Only DMA memory is kept from a child process.
+    let ordinary = maps.iter().map(|map| &map.extension).filter(|map| !map.vm_flags.contains(VmFlags::DC));
+    let resident: u64 = ordinary.filter_map(|map| map.map.get("Anonymous")).sum();
+    Ok((resident + device.usage().dma_bytes) as f64 / f64::from(1 << 20))
+}
+
+/// A client of `owner`, with what keeps it served.
+fn client_of(owner: &Device) -> Result<(Device, impl Sized + use<>)> {
+    let directory = tempfile::tempdir()?;
+    let server = owner.share(share::Listener::bind(directory.path().join("socket"))?)?;
+    Ok((Device::open(&format!("shared:{}", server.path().display()))?, (server, directory)))
 }
 
 struct Rig {
@@ -77,6 +87,7 @@ impl Rig {
             "drop-while-draining" => self.qps_with_unpolled_sends(size),
             "fast-registrations" => self.queued_registrations(size as u32),
             "clients" => self.clients(size),
+            "programs-bytes" => self.memory_of_a_program(size),
             _ => {
                 let count = if kind == "region-bytes" { 1 } else { size };
                 let objects = (0..count).map(|_| self.object(kind, size)).collect::<Result<Vec<_>>>()?;
@@ -128,6 +139,21 @@ impl Rig {
             drop(clients);
             assert_eq!(server.status().objects, 0);
             drop(directory);
+            Ok(())
+        }))
+    }
+
+    /// A client registers memory that it has not touched, as a verbs program does.
+    #[allow(unsafe_code)]
+    fn memory_of_a_program(&self, len: usize) -> Result<Teardown> {
+        let ((client, server), mut memory) = (client_of(&self.device)?, memmap2::MmapMut::map_anon(len)?);
+        let start = memory.as_mut_ptr().expose_provenance();
+        let attributes =
+            raw::MrAttributes { start, len, address: start as u64, access: raw::Access::LOCAL_WRITE };
+        // SAFETY: the region goes first, and nothing reads the memory.
+        let region = unsafe { raw::Mr::register(&client.protection_domain()?, attributes) }?;
+        Ok(Box::new(|_| {
+            drop((region, memory, client, server));
             Ok(())
         }))
     }
@@ -222,8 +248,12 @@ fn compare() -> Result {
     println!("| What | Sizes | Set-up, ms | Teardown, ms | Memory, MiB |\n|---|--:|--:|--:|--:|");
     let mut worst = 0.0_f64;
     for (kind, size) in KINDS {
-        let (sizes, mut best) =
-            ([if kind == "clients" { size / 10 } else { size.div_ceil(10) }, size], [[f64::MAX; 3]; 2]);
+        let small = match kind {
+            "clients" => size / 10,
+            "programs-bytes" => 100 << 20,
+            _ => size.div_ceil(10),
+        };
+        let (sizes, mut best) = ([small, size], [[f64::MAX; 3]; 2]);
         for run in 1..=MOST_RUNS {
             for (best, size) in best.iter_mut().zip(sizes) {
                 best.iter_mut()
@@ -248,12 +278,14 @@ fn compare() -> Result {
 }
 
 /// Every 1024 messages, the oldest SRQ and the connection make way for new ones, while the CQ is full of entries.
-fn soak(messages: usize) -> Result {
+fn soak(messages: usize, as_client: bool) -> Result {
     const ROUND: usize = 1024;
     const SRQS: usize = 16;
     const DEPTH: u32 = (ROUND / SRQS) as u32;
-    let device = Device::open("model:clock=virtual")?;
-    let lid = device.port(1)?.activate(1, TIMEOUT)?.lid;
+    let owner = Device::open("model:clock=virtual")?;
+    let lid = owner.port(1)?.activate(1, TIMEOUT)?.lid;
+    let client = as_client.then(|| client_of(&owner)).transpose()?;
+    let device = client.as_ref().map_or(&owner, |(client, _)| client);
     let (pd, domain) = (device.protection_domain()?, device.xrc_domain()?);
     let (mut sends, mut receives) =
         (device.completion_queue(ROUND as u32)?, device.completion_queue(2 * ROUND as u32)?);
@@ -286,7 +318,7 @@ fn soak(messages: usize) -> Result {
             srq.repost(ticket)?;
         }
         if (round + 1) * 5 / rounds > round * 5 / rounds {
-            let used = memory(&device)?;
+            let used = memory(device)?;
             println!("| {} | {used:.2} | {:.0} |", (round + 1) * ROUND, start.elapsed().as_secs_f64());
             samples.push(used);
         }

@@ -11,11 +11,11 @@ use super::protocol::Access;
 use crate::dma::{Iovas, PAGE};
 use crate::error::{Error, Result, check_range};
 use crate::owner::Hca;
-use crate::platform::Bar;
 use crate::platform::linux::memory::of_file;
 #[cfg(feature = "model")]
 use crate::platform::model::Model;
 use crate::platform::vfio::Vfio;
+use crate::platform::{Bar, Platform};
 
 fn platform_as<T: Any>(hca: &Hca) -> Option<&T> {
     <dyn Any>::downcast_ref(&*hca.firmware.platform)
@@ -110,18 +110,35 @@ impl Window {
     }
 
     pub(super) fn unmap(&self) -> Result<()> {
-        let (iova, len) = (self.range.start, self.len() as usize);
-        match platform_as::<Vfio>(&self.hca) {
-            Some(vfio) => vfio.unmap_window(iova, len),
-            None if self.is_mapped.load(Relaxed) => self.hca.firmware.platform.unmap_dma(iova, len),
-            None => Ok(()),
-        }
-        .map(|()| self.is_mapped.store(false, Relaxed))
+        unmap(&*self.hca.firmware.platform, &self.range, self.is_mapped.load(Relaxed))
+            .map(|()| self.is_mapped.store(false, Relaxed))
     }
 
-    /// For memory that the card would not let go of. It stays mapped until the owner ends.
+    /// For memory that the card would not let go of. It stays mapped until the card has been stopped.
     pub(super) fn abandon(mut self) {
-        self.range.end = self.range.start;
+        let (platform, range) = (self.hca.firmware.platform.clone(), std::mem::take(&mut self.range));
+        self.hca.firmware.keep(Abandoned { platform, range, is_mapped: self.is_mapped.load(Relaxed) });
+    }
+}
+
+fn unmap(platform: &dyn Platform, range: &Range<u64>, is_mapped: bool) -> Result<()> {
+    let (iova, len) = (range.start, (range.end - range.start) as usize);
+    match <dyn Any>::downcast_ref::<Vfio>(platform) {
+        Some(vfio) => vfio.unmap_window(iova, len),
+        None if is_mapped => platform.unmap_dma(iova, len),
+        None => Ok(()),
+    }
+}
+
+struct Abandoned {
+    platform: Arc<dyn Platform>,
+    range: Range<u64>,
+    is_mapped: bool,
+}
+
+impl Drop for Abandoned {
+    fn drop(&mut self) {
+        unmap(&*self.platform, &self.range, self.is_mapped).unwrap_or_else(|error| log::error!("{error}"));
     }
 }
 

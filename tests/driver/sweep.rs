@@ -7,13 +7,26 @@ use std::time::Duration;
 use mlx4_vfio::*;
 
 use crate::bring_up::assert_left_clean;
-use crate::rig::stepped;
+use crate::rig::{Owner, stepped};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The reset, one command's deadline, and the longest other wait.
 const LONGEST_RUN: Duration = Duration::from_secs(90);
-/// The model's options, and whether software takes QP0 and QP1.
-const SET_UPS: [(&str, bool); 3] = [("card=cx3pro", false), ("card=cx2", true), ("link=eth", false)];
+/// The model's options, and who does the work.
+const SET_UPS: [(&str, Role); 4] = [
+    ("card=cx3pro", Role::Alone),
+    ("card=cx2", Role::Manager),
+    ("link=eth", Role::Alone),
+    ("card=cx3", Role::Client),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Alone,
+    /// Alone, with QP0 and QP1.
+    Manager,
+    Client,
+}
 
 fn next(cq: &mut CompletionQueue) -> Result<Completion> {
     let completion = cq.wait(PATIENCE)?.ok_or_else(|| Error::Invalid("nothing completed".into()))?;
@@ -68,12 +81,26 @@ fn work(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Gives the card back, to which only an object that it would not let go of may still tie the client.
+fn work_as_client(device: Device) -> (Result<()>, Device) {
+    let owner = Owner::of(device);
+    let outcome = (|| {
+        owner.device.port(1)?.activate(1, PATIENCE)?;
+        let client = Device::open(&owner.name())?;
+        work(&client).and(client.close())
+    })();
+    let left = owner.server.status();
+    assert!(left.clients.is_empty() && (left.objects > 0 || left.pinned_bytes == 0), "{left:?}");
+    (outcome, owner.device)
+}
+
 /// Gives the first error, once the card has been seen to be clean.
-fn run(locator: &Locator, options: OpenOptions, management: bool) -> Result<()> {
+fn run(locator: &Locator, options: OpenOptions, role: Role) -> Result<()> {
     let card = locator.model().unwrap();
-    let start = card.now();
+    let (start, management) = (card.now(), role == Role::Manager);
     let outcome = options.management(management).open(locator).and_then(|device| {
-        let outcome = work(&device);
+        let (outcome, device) =
+            if role == Role::Client { work_as_client(device) } else { (work(&device), device) };
         // An object's memory goes with its number, so the driver must still count all that the card has.
         let (held, kept) = (card.census(), device.usage());
         // QP0 and QP1 of each port have fixed numbers, which the driver does not count.
@@ -87,24 +114,24 @@ fn run(locator: &Locator, options: OpenOptions, management: bool) -> Result<()> 
         assert!(pairs.iter().all(|&(held, kept)| held <= kept as usize), "{held:?}, {kept:?}");
         outcome.and(device.close())
     });
-    assert!(card.now() - start < LONGEST_RUN && card.census().dma_bytes == 0, "{outcome:?}");
+    let (time, left) = (card.now() - start, card.census().dma_bytes);
+    assert!(time < LONGEST_RUN && left == 0, "{time:?}, {left} bytes left: {outcome:?}");
     outcome
 }
 
 /// Also checks that no rule was broken, and that the card is good for another run.
-fn run_with(fault: &str, (model, management): (&str, bool)) -> Result<()> {
+fn run_with(fault: &str, (model, role): (&str, Role)) -> Result<()> {
     let locator = stepped(&format!("{model},{fault}"));
-    let outcome = run(&locator, OpenOptions::new(), management);
+    let outcome = run(&locator, OpenOptions::new(), role);
     if outcome.is_err() {
-        run(&locator, OpenOptions::new(), management)
-            .unwrap_or_else(|error| panic!("after {fault}: {error}"));
+        run(&locator, OpenOptions::new(), role).unwrap_or_else(|error| panic!("after {fault}: {error}"));
     }
     assert_left_clean(&locator);
     outcome
 }
 
 /// Each command of a run, as `NAME@NTH`.
-fn commands((model, management): (&str, bool)) -> Vec<(&'static str, u32)> {
+fn commands((model, role): (&str, Role)) -> Vec<(&'static str, u32)> {
     let seen = Arc::new(Mutex::new((Vec::new(), HashMap::new())));
     let log = seen.clone();
     let options = OpenOptions::new().trace(move |event| {
@@ -112,7 +139,7 @@ fn commands((model, management): (&str, bool)) -> Vec<(&'static str, u32)> {
             all.push((*name, *counts.entry(*name).and_modify(|count| *count += 1).or_insert(1)));
         }
     });
-    run(&stepped(model), options, management).unwrap();
+    run(&stepped(model), options, role).unwrap();
     seen.lock().unwrap().0.clone()
 }
 
@@ -162,10 +189,9 @@ fn corrupt_entries_and_replies_are_survived() {
     let (mut cases, mut noticed) = (0, 0);
     for (what, count) in [("cqe", 6), ("eqe", 4), ("reply", 24)] {
         for (nth, seed) in (1..=count).flat_map(|nth| (0..seeds).map(move |seed| (nth, seed))) {
-            let (model, management) = SET_UPS[seed % SET_UPS.len()];
+            let (model, role) = SET_UPS[seed % SET_UPS.len()];
             let options = format!("{model},corrupt={what}@{nth},seed={seed}");
-            let outcome =
-                std::panic::catch_unwind(|| run(&stepped(&options), OpenOptions::new(), management));
+            let outcome = std::panic::catch_unwind(|| run(&stepped(&options), OpenOptions::new(), role));
             noticed += usize::from(outcome.expect(&options).is_err());
             cases += 1;
         }

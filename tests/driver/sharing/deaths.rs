@@ -136,6 +136,45 @@ fn a_dead_creators_target_serves_survivors_until_a_message_names_the_dead_ones_s
     });
 }
 
+#[test]
+fn a_dead_clients_names_groups_and_classes_are_free_again() {
+    with_owner(|owner| {
+        let (other, file) = (Client::of(owner), tempfile::tempfile().unwrap());
+        let (_dead, (_, target, ..)) = die_after(owner, |dying| {
+            let domain = dying.device.open_xrc_domain(&file).unwrap();
+            let target = XrcTarget::new(&dying.domain).unwrap();
+            let (mut cq, region) =
+                (dying.device.completion_queue(7).unwrap(), Region::new(&dying.pd, 8).unwrap());
+            let mut ud = UdQp::new(&dying.pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(1)).unwrap();
+            ud.connect(&QpAttributes::default()).and_then(|()| ud.attach(Gid([0xff; 16]))).unwrap();
+            cq.arm(Notify::Any).unwrap();
+            (domain, target, ud, cq, region, dying.device.management_class(1, 0x30).unwrap())
+        });
+        assert_fails(raw::xrc_domain_of(&other.device, &file, None), "XRC domain");
+        assert_fails(XrcTarget::open(&other.domain, target.number()), "has no target");
+        other.device.management_class(1, 0x30).unwrap();
+    });
+}
+
+/// Its memory must stay mapped, and its number and its parents stay taken, until the card has been stopped.
+#[test]
+fn what_the_card_keeps_of_a_dead_client_stays_until_the_owner_ends() {
+    let (owner, card) = owner_on("model");
+    let (_dead, (_, before)) = die_after(&owner, |dying| {
+        let srq = dying.srq().unwrap();
+        card.inject("fail=HW2SW_SRQ".parse().unwrap());
+        (srq, (card.census(), owner.device.usage()))
+    });
+    let (census, usage) = (card.census(), owner.device.usage());
+    assert_eq!([census.srqs, census.cqs, census.mpts], [before.0.srqs, before.0.cqs, before.0.mpts]);
+    assert_eq!((census.dma_bytes, usage.srqs, usage.cqs), (before.0.dma_bytes, before.1.srqs, before.1.cqs));
+    let Owner { server, device, .. } = owner;
+    assert!(server.status().objects > 0 && server.status().pinned_bytes > 0);
+    drop(server);
+    assert_fails(device.close(), "HW2SW_SRQ");
+    assert!(card.census().dma_bytes == 0 && card.violations().is_empty(), "{:#?}", card.violations());
+}
+
 /// `end` comes while a client sleeps on its CQ, with a receive posted.
 fn error_of_a_wait(model: &str, end: impl FnOnce(&mut Option<Owner>, &model::Card)) -> Error {
     let (owner, card) = owner_on(model);

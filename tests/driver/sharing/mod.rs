@@ -1,6 +1,7 @@
 //! One card, many processes. Most clients here are in the test's own process, which the owner cannot tell.
 
 mod bad_clients;
+mod costs;
 mod deaths;
 mod proxy;
 

@@ -16,7 +16,7 @@ pub struct Socket(OwnedFd);
 #[derive(Default)]
 pub struct Message {
     pub bytes: Vec<u8>,
-    descriptors: Vec<OwnedFd>,
+    pub descriptors: Vec<OwnedFd>,
 }
 
 impl From<&[u8]> for Message {

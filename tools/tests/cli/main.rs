@@ -28,4 +28,5 @@ mod served;
 mod share;
 mod text;
 mod umad;
+mod verbs;
 mod wrong_ports;

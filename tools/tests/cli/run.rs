@@ -1,6 +1,5 @@
 //! `mlx4ctl run`, and stock programs under it.
 
-use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,10 +8,11 @@ use nix::sys::signal::Signal;
 
 use crate::lab::{Lab, PROGRAM, Process, Run, assert_has};
 
-const NOTICE: &str = "mlx4ctl: mlx4_0 is a software model, so no rate that the command reports is a card's\n";
+pub const NOTICE: &str =
+    "mlx4ctl: mlx4_0 is a software model, so no rate that the command reports is a card's\n";
 
 /// Cargo has built it for these tests.
-fn library() -> PathBuf {
+pub fn library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libmlx4_verbs.so")
 }
 
@@ -23,7 +23,7 @@ fn with_library(program: &str) -> Command {
 }
 
 /// A script that runs the tests in the background has them ignore SIGINT.
-fn start(lab: &Lab, flags: &str, script: &str) -> Process {
+pub fn start(lab: &Lab, flags: &str, script: &str) -> Process {
     lab.spawn(
         with_library("env")
             .args(["--default-signal=INT", PROGRAM, "run"])
@@ -223,66 +223,4 @@ fn perftests_eight_tests_pass_on_each_transport() {
         );
     }
     assert_eq!(isolated(&Lab::new(), "-d model --lid 1", &script).lines().count(), 22);
-}
-
-fn compile(lab: &Lab, name: &str) {
-    let source = format!("{}/../tests/verbs/{name}.c", env!("CARGO_MANIFEST_DIR"));
-    lab.spawn(Command::new("cc").arg(source), &format!("-g -O1 -Wall -Werror -pthread -libverbs -o {name}"))
-        .finish()
-        .output();
-}
-
-#[test]
-#[ignore = "needs cc and libibverbs-dev"]
-fn programs_cannot_tell_it_from_libmlx4() {
-    let lab = Lab::new();
-    ["behaviour", "same_work"].into_iter().for_each(|name| compile(&lab, name));
-    let run = start(&lab, "-d model --lid 1", "./same_work mlx4_0 more && ./behaviour mlx4_0 ours").finish();
-    assert_eq!((run.status, &*run.out, &*run.err), (Some(0), "as libmlx4\n", NOTICE));
-}
-
-#[test]
-#[ignore = "needs cc, libibverbs-dev and valgrind"]
-fn eight_threads_on_one_qp_srq_and_cq_lose_nothing() {
-    let lab = Lab::new();
-    compile(&lab, "threads");
-    let script = "./threads mlx4_0 5000 && valgrind -q --fair-sched=yes --leak-check=full --error-exitcode=9 ./threads mlx4_0 200";
-    let run = start(&lab, "-d model --lid 1", script).finish();
-    assert_eq!(
-        (run.status, &*run.out, &*run.err),
-        (Some(0), "40000 sent, 40000 received\n1600 sent, 1600 received\n", NOTICE)
-    );
-}
-
-#[test]
-#[ignore = "needs cc, nm, libibverbs-dev and ibverbs-providers"]
-fn no_stock_function_is_left_that_takes_one_of_our_objects() {
-    /// These take only numbers, strings, plain structures or an address range.
-    const HARMLESS: [&str; 8] = [
-        "_str",
-        "rate",
-        "ibv_copy_",
-        "sysfs",
-        "fork_range",
-        "ibv_register_driver",
-        "ibv_static_providers",
-        "IBVERBS_",
-    ];
-    let lab = Lab::new();
-    let symbols = |library: &str| -> BTreeSet<String> {
-        let listed =
-            lab.spawn(Command::new("nm").args(["-D", "--defined-only", library]), "").finish().output();
-        let public = listed.lines().filter(|line| !line.contains("PRIVATE") && line.contains(" T "));
-        public.filter_map(|line| Some(line.split([' ', '@']).nth(2)?.to_owned())).collect()
-    };
-    let installed = |name| {
-        symbols(
-            lab.spawn(&mut Command::new("cc"), &format!("-print-file-name={name}")).finish().output().trim(),
-        )
-    };
-    let (stock, ours) =
-        (&installed("libibverbs.so.1") | &installed("libmlx4.so.1"), symbols(library().to_str().unwrap()));
-    let left: Vec<_> =
-        stock.difference(&ours).filter(|name| !HARMLESS.iter().any(|part| name.contains(part))).collect();
-    assert!(stock.len() > 60 && left.is_empty(), "{left:?}");
 }
