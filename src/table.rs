@@ -12,24 +12,25 @@ const VACANT: u32 = u32::MAX;
 /// How many places for each entry it may grow to, for numbers that were dealt to several CQs in turn.
 const MOST_SPREAD: usize = 8;
 
-pub(crate) struct Table<T> {
-    places: Wrapping<(u32, T)>,
+/// Each place is aligned as `A` is.
+pub(crate) struct Table<T, A = ()> {
+    places: Wrapping<(u32, T, [A; 0])>,
     /// The entries that found their place taken.
     displaced: FxHashMap<u32, T>,
     len: usize,
 }
 
-fn vacant<T: Default>() -> (u32, T) {
-    (VACANT, T::default())
+fn vacant<T: Default, A>() -> (u32, T, [A; 0]) {
+    (VACANT, T::default(), [])
 }
 
-impl<T: Default> Default for Table<T> {
+impl<T: Default, A> Default for Table<T, A> {
     fn default() -> Self {
         Self { places: Wrapping::new(1, vacant), displaced: FxHashMap::default(), len: 0 }
     }
 }
 
-impl<T: Default> Table<T> {
+impl<T: Default, A> Table<T, A> {
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.len
@@ -44,14 +45,14 @@ impl<T: Default> Table<T> {
     /// Its entry, unless that has been displaced.
     #[inline(always)]
     pub(crate) fn in_place(&mut self, number: u32) -> Option<&mut T> {
-        let (found, value) = self.places.at_mut(number);
+        let (found, value, _) = self.places.at_mut(number);
         (*found == number).then_some(value)
     }
 
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, number: u32) -> Option<&mut T> {
         match self.places.at_mut(number) {
-            (found, value) if *found == number => Some(value),
+            (found, value, _) if *found == number => Some(value),
             _ => find_displaced(&mut self.displaced, number),
         }
     }
@@ -60,15 +61,15 @@ impl<T: Default> Table<T> {
     #[inline(always)]
     pub(crate) fn with<R>(&mut self, number: u32, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         match self.places.at_mut(number) {
-            (found, value) if *found == number => Some(work(value)),
+            (found, value, _) if *found == number => Some(work(value)),
             _ => find_displaced(&mut self.displaced, number).map(work),
         }
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
-        let placed = self.places.items().iter().filter(|(number, _)| *number != VACANT);
+        let placed = self.places.items().iter().filter(|(number, ..)| *number != VACANT);
         placed
-            .map(|(number, value)| (*number, value))
+            .map(|(number, value, _)| (*number, value))
             .chain(self.displaced.iter().map(|(&n, value)| (n, value)))
     }
 
@@ -96,14 +97,15 @@ impl<T: Default> Table<T> {
 
     fn place(&mut self, number: u32, value: T) {
         match self.places.at_mut(number) {
-            place if place.0 == VACANT => *place = (number, value),
+            place if place.0 == VACANT => *place = (number, value, []),
             _ => drop(self.displaced.insert(number, value)),
         }
     }
 
     fn rebuild(&mut self, places: usize) {
         let old = std::mem::replace(&mut self.places, Wrapping::new(places as u32, vacant));
-        let placed = old.into_items().into_iter().filter(|(n, _)| *n != VACANT);
+        let placed =
+            old.into_items().into_iter().filter(|(n, ..)| *n != VACANT).map(|(n, value, _)| (n, value));
         placed.chain(std::mem::take(&mut self.displaced)).for_each(|(n, value)| self.place(n, value));
     }
 }

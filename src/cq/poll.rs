@@ -47,9 +47,12 @@ pub(super) fn give_back(record: &DoorbellRecord, index: u32) {
 #[inline(always)]
 pub(super) fn look_ahead(ring: &EntryRing, index: u32, srqs: &SrqTable) {
     const DISTANCE: u32 = 16;
+    // If one is no XRC receive, a prefetch is wasted.
+    if let Some(entry) = Entry::read(ring, index.wrapping_add(2 * DISTANCE)) {
+        srqs.prefetch_entry(Srqn::from_word(entry.rqpn_or_srqn()));
+    }
     if let Some(entry) = Entry::read(ring, index.wrapping_add(DISTANCE)) {
-        // If it is no XRC receive, a prefetch is wasted.
-        srqs.prefetch(Srqn::from_word(entry.rqpn_or_srqn()), entry.wqe_index());
+        srqs.prefetch_slot(Srqn::from_word(entry.rqpn_or_srqn()), entry.wqe_index());
     }
 }
 

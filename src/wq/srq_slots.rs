@@ -252,7 +252,10 @@ impl SrqCompleter {
         let index = usize::from(index);
         let spare = index.wrapping_sub(1).min((self.len as usize).wrapping_sub(1));
         let wqe = self.wqes.wrapping_add(spare.wrapping_mul(self.stride as usize));
-        [address(index), address(spare), wqe].into_iter().chain(self.poster_state).for_each(prefetch);
+        let [state, more_state] = self.poster_state;
+        for address in [address(index), address(spare), wqe, state, more_state] {
+            prefetch(address);
+        }
     }
 
     /// The receive in slot `index`, if there is one.

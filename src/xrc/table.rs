@@ -6,6 +6,7 @@
 use super::TARGET_BIT;
 use crate::error::BadCompletion;
 use crate::ids::{Qpn, Srqn};
+use crate::prefetch::prefetch;
 use crate::table::Table;
 use crate::wq::{PostedReceive, SrqCompleter, Taken};
 
@@ -23,7 +24,11 @@ pub(crate) fn receiving_srq(qpn: Qpn, rqpn_or_srqn: u32) -> Option<Srqn> {
 
 /// The SRQs that report to one CQ, by srqn. Only that CQ's poller uses it, so it needs no lock.
 #[derive(Default)]
-pub(crate) struct SrqTable(Table<SrqCompleter>);
+pub(crate) struct SrqTable(Table<SrqCompleter, CacheLine>);
+
+/// An entry fills one, and must not straddle two.
+#[repr(align(64))]
+struct CacheLine;
 
 impl SrqTable {
     /// Adds an SRQ, or with `None` removes it.
@@ -41,7 +46,13 @@ impl SrqTable {
     }
 
     #[inline(always)]
-    pub(crate) fn prefetch(&self, srqn: Srqn, slot: u16) {
+    pub(crate) fn prefetch_entry(&self, srqn: Srqn) {
+        prefetch(std::ptr::from_ref(self.0.guess(srqn.get())).addr());
+    }
+
+    /// Reads the SRQ's entry, and prefetches what that leads to.
+    #[inline(always)]
+    pub(crate) fn prefetch_slot(&self, srqn: Srqn, slot: u16) {
         self.0.guess(srqn.get()).prefetch(slot);
     }
 
