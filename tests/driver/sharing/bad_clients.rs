@@ -7,9 +7,12 @@ use super::*;
 
 // In postcard's encoding, which starts an enum with the number of its variant.
 const OK: u8 = 0;
+const CREATE: u8 = 0;
 const DESTROY: u8 = 2;
 const RESET_QP: u8 = 7;
 const CHECK_HEALTH: u8 = 16;
+const ALLOCATE_IOVA: u8 = 20;
+const FREE_IOVA: u8 = 21;
 
 fn hello(version: u8) -> Vec<u8> {
     [&b"mlx4vfio"[..], &[version, 0]].concat()
@@ -58,6 +61,37 @@ fn a_client_cannot_name_anothers_objects() {
         assert_eq!(honest.receive(&mut srq).unwrap(), b"intact");
         drop(socket);
         eventually(|| owner.server.status().clients.len() == 1);
+    });
+}
+
+#[test]
+fn what_an_object_needs_outlasts_a_client_that_gives_it_back_too_soon() {
+    const REGION: u8 = 3;
+    const CQ: u8 = 5;
+    const PAGES: u8 = 1;
+    /// More than a quarter of the model's bus addresses.
+    const BYTES: u64 = 1 << 37;
+    fn number(socket: &Socket, request: impl serde::Serialize) -> u64 {
+        let answer = socket.ask(&postcard::to_stdvec(&request).unwrap());
+        assert_eq!(answer[0], OK, "{}", answer.escape_ascii());
+        postcard::from_bytes(&answer[1..]).unwrap_or(0)
+    }
+    with_owner(|owner| {
+        let (socket, no_options, pinned) =
+            (attached(owner), [0_u8; 4], || owner.server.status().pinned_bytes);
+        for _ in 0..8 {
+            let iova = number(&socket, (ALLOCATE_IOVA, BYTES, 0_u64));
+            let page = (PAGES, iova, 4096_u64, 12_u32);
+            let cq = number(&socket, (CREATE, CQ, Vec::<u64>::new(), page, no_options));
+            let region = number(&socket, (CREATE, REGION, vec![cq], page, no_options));
+            assert_refusal(&socket.ask(&postcard::to_stdvec(&(DESTROY, cq, false)).unwrap()), "still in use");
+            number(&socket, (FREE_IOVA, iova));
+            assert_eq!(pinned(), BYTES);
+            [region, cq].into_iter().for_each(|handle| _ = number(&socket, (DESTROY, handle, false)));
+            assert_eq!(pinned(), 0);
+        }
+        drop(socket);
+        eventually(|| owner.server.status().clients.is_empty());
     });
 }
 

@@ -138,22 +138,56 @@ fn a_dead_creators_target_serves_survivors_until_a_message_names_the_dead_ones_s
 
 #[test]
 fn a_dead_clients_names_groups_and_classes_are_free_again() {
-    with_owner(|owner| {
-        let (other, file) = (Client::of(owner), tempfile::tempfile().unwrap());
-        let (_dead, (_, target, ..)) = die_after(owner, |dying| {
-            let domain = dying.device.open_xrc_domain(&file).unwrap();
-            let target = XrcTarget::new(&dying.domain).unwrap();
-            let (mut cq, region) =
-                (dying.device.completion_queue(7).unwrap(), Region::new(&dying.pd, 8).unwrap());
-            let mut ud = UdQp::new(&dying.pd, &cq, Receives::own(&cq, 1), SendQueueConfig::new(1)).unwrap();
-            ud.connect(&QpAttributes::default()).and_then(|()| ud.attach(Gid([0xff; 16]))).unwrap();
-            cq.arm(Notify::Any).unwrap();
-            (domain, target, ud, cq, region, dying.device.management_class(1, 0x30).unwrap())
-        });
-        assert_fails(raw::xrc_domain_of(&other.device, &file, None), "XRC domain");
-        assert_fails(XrcTarget::open(&other.domain, target.number()), "has no target");
-        other.device.management_class(1, 0x30).unwrap();
+    const WRITE_MCG: u16 = 0x26;
+    let ((owner, card), (sender, commands)) = (owner_on("model"), std::sync::mpsc::channel());
+    let (other, file) = (Client::of(&owner), tempfile::tempfile().unwrap());
+    let (_dead, (_, target, ..)) = die_after(&owner, |dying| {
+        let (domain, target) =
+            (dying.device.open_xrc_domain(&file).unwrap(), XrcTarget::new(&dying.domain).unwrap());
+        let mut ud =
+            UdQp::new(&dying.pd, &dying.cq, Receives::own(&dying.cq, 1), SendQueueConfig::new(1)).unwrap();
+        ud.connect(&QpAttributes::default()).and_then(|()| ud.attach(Gid([0xff; 16]))).unwrap();
+        card.observe(Some(Box::new(move |event| {
+            if let model::Event::Command { opcode, .. } = event {
+                _ = sender.send(*opcode);
+            }
+        })));
+        (domain, target, ud, dying.device.management_class(1, 0x30).unwrap())
     });
+    assert!(commands.try_iter().any(|opcode| opcode == WRITE_MCG));
+    assert_fails(raw::xrc_domain_of(&other.device, &file, None), "XRC domain");
+    assert_fails(XrcTarget::open(&other.domain, target.number()), "has no target");
+    other.device.management_class(1, 0x30).unwrap();
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn the_owner_does_not_grow_with_the_clients_that_it_has_had() {
+    // The heap and the descriptors are the whole process's.
+    if role_of_client().is_none() {
+        let mut alone = rerun("sharing::deaths::the_owner_does_not_grow_with_the_clients_that_it_has_had");
+        let output = alone
+            .env(CLIENT_OF, "shared:/alone")
+            .env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+            .output()
+            .unwrap();
+        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+    let profile = Profile::default().qps(64).srqs(64).cqs(64).regions(64);
+    let device = OpenOptions::new().profile(profile).open(&"model:clock=virtual".parse().unwrap()).unwrap();
+    let owner = Owner::of(device);
+    let [first, last] = [200, 600].map(|clients| {
+        for _ in 0..clients {
+            let mut client = Client::of(&owner);
+            let _domain = client.device.open_xrc_domain(tempfile::tempfile().unwrap()).unwrap();
+            client.cq.descriptor().unwrap();
+            client.connect_to(&mut XrcTarget::new(&client.domain).unwrap()).unwrap();
+        }
+        // SAFETY: it only reads malloc's counts.
+        [unsafe { nix::libc::mallinfo2() }.uordblks, std::fs::read_dir("/proc/self/fd").unwrap().count()]
+    });
+    // The last client's thread may still be ending.
+    assert!(last[0] < first[0] + 8192 && last[1] <= first[1] + 2 && last[1] < 30, "{first:?}, then {last:?}");
 }
 
 /// Its memory must stay mapped, and its number and its parents stay taken, until the card has been stopped.

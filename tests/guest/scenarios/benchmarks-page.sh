@@ -1,7 +1,8 @@
 # The commands of docs/benchmarks.md, as they are written there and in that order, against stock perftest.
 time_limit=600
 
-sudo() { "$@"; }
+# In the background it takes the job's place, so that the job can be signalled.
+sudo() { if [ "$2" = share ]; then exec "$@"; else "$@"; fi; }
 
 in_guest() {
     load_linux
@@ -13,7 +14,7 @@ in_guest() {
         case $step in
         # The guest has no memory to spare, and no governor.
         *nr_hugepages* | *cpupower*) ;;
-        'mlx4ctl share'*)
+        *'mlx4ctl share'*)
             eval "$step" </dev/null >owner 2>&1
             owner=$!
             # start_opensm wants the stock card to be mlx4_0, which it is only if CARD1 was not the first.

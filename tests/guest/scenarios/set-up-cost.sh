@@ -28,11 +28,12 @@ in_guest() {
     load_linux
     mlx4ctl share --reset function --lid 1 >owner 2>&1 &
     owner=$!
-    within 90 grep -q sharing: owner
+    within 90 grep -q 'port 1 is ACTIVE' owner
     for kind in qp srq region; do
         set -- $(growth 0 $kind) $(growth 1 $kind mlx4ctl run --wait 0 --)
         note "100 of $kind: Linux has $1 commands and $2 system calls; ours $4, $5, and $6 round trips"
-        [ "$4" -ge 100 ] && [ "$4" -le "$1" ] && [ "$6" -ge 100 ] && [ "$6" -le 300 ] || fail "$kind costs too much"
+        # Fetching a port's event is a round trip too.
+        [ "$4" -ge 100 ] && [ "$4" -le "$1" ] && [ "$6" -ge 100 ] && [ "$6" -le 305 ] || fail "$kind costs too much"
     done
     kill $owner
     wait $owner

@@ -60,9 +60,11 @@ in_guest() {
     echo 'the owner is killed, and a new one starts while its client is still there'
     mlx4ctl pingpong -p 18003 >orphan 2>&1 &
     orphan=$!
-    within 60 grep -qs vfio /proc/$orphan/maps
+    # With BlueFlame, the doorbells come from sysfs.
+    holds_card="{ cat /proc/$orphan/maps; ls -l /proc/$orphan/fd; } | grep -Eq 'vfio/vfio|vfio-device|resource2'"
+    within 60 grep -qs resource2_wc /proc/$orphan/maps
     kill -9 $owner
-    within 20 sh -c "! grep -qs vfio /proc/$orphan/maps"
+    within 20 sh -c "! $holds_card"
     start_owner
     delivers mlx4ctl xrc
     kill $orphan $owner 2>/dev/null || true
