@@ -27,13 +27,14 @@ enum Names {
 
 use Names::*;
 
+// By their offsets in the mailbox. The contexts themselves lie above the owner, in `qp`, `srq`, `cq` and `mr`. A QP's starts at 8.
 const QP_FIELDS: &[(usize, Names)] = &[
     (0x0c, Parent(Kind::Pd)),
     (0x14, Uar),
     (0x18, Itself),
-    (0x84, Parent(Kind::Cq)),
+    (0x84, Parent(Kind::Cq)), // Of sends.
     (0xa0, Parent(Kind::Xrcd)),
-    (0xa4, Parent(Kind::Cq)),
+    (0xa4, Parent(Kind::Cq)), // Of receives.
     (0xb4, Parent(Kind::Srq)),
 ];
 const QP_RING: &[(usize, Names)] = &[(0xd0, Mtt)];
