@@ -116,7 +116,9 @@ def print_shares(results: dict[str, Times]) -> None:
     for workload, times in results.items():
         if times.peer_without_locks < math.inf:
             lead = times.peer - times.ours
-            locks, fence = times.peer - times.peer_without_locks, max(0, times.floor_with_fence - times.floor)
+            # Where one costs little, noise can make its difference negative.
+            locks = max(0, times.peer - times.peer_without_locks)
+            fence = max(0, times.floor_with_fence - times.floor)
             print(f"| `{workload}` | {lead:.1f} | {locks / lead:.0%} | {fence / lead:.0%} |")
 
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Completion;
 use super::completion::Outcome;
-use super::cqe::{self, ERROR, Entry, Flags, RECEIVE, RECEIVE_INVALIDATE, RECEIVE_WRITE};
+use super::cqe::{self, ERROR, Entry, Flags, GOOD_RECEIVE, RECEIVE, RECEIVE_INVALIDATE, RECEIVE_WRITE};
 use crate::dma::{DoorbellRecord, EntryRing, barrier};
 use crate::error::BadCompletion;
 use crate::ids::{MASK_24, Qpn, Srqn};
@@ -46,13 +46,22 @@ pub(super) fn give_back(record: &DoorbellRecord, index: u32) {
 /// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on the one at `index`.
 #[inline(always)]
 pub(super) fn look_ahead(ring: &EntryRing, index: u32, srqs: &SrqTable) {
+    /// It does this many at once, so that the ring is consulted once for them all.
+    const GROUP: u32 = 8;
     const DISTANCE: u32 = 16;
-    // If one is no XRC receive, a prefetch is wasted.
-    if let Some(entry) = Entry::read(ring, index.wrapping_add(2 * DISTANCE)) {
-        srqs.prefetch_entry(Srqn::from_word(entry.rqpn_or_srqn()));
+    if !index.is_multiple_of(GROUP) {
+        return;
     }
-    if let Some(entry) = Entry::read(ring, index.wrapping_add(DISTANCE)) {
+    // If one is no XRC receive, a prefetch is wasted.
+    let mut run = ring.run(index.wrapping_add(2 * DISTANCE), GROUP as usize, GOOD_RECEIVE);
+    while let Some(entry) = Entry::next_of(&run) {
+        srqs.prefetch_entry(Srqn::from_word(entry.rqpn_or_srqn()));
+        run.advance();
+    }
+    let mut run = ring.run(index.wrapping_add(DISTANCE), GROUP as usize, GOOD_RECEIVE);
+    while let Some(entry) = Entry::next_of(&run) {
         srqs.prefetch_slot(Srqn::from_word(entry.rqpn_or_srqn()), entry.wqe_index());
+        run.advance();
     }
 }
 

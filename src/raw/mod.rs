@@ -8,29 +8,20 @@
 //! rdma-core: `providers/mlx4/verbs.c`. Notes: `docs/hw-notes.md#keys`.
 
 mod qp;
+mod srq;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
 pub use qp::{Granted, Qp, QpControl, QpInit, QpType, ReceiveSource, Recipient, RecvQueue, SendQueue};
+pub use srq::SrqQueue;
 
 pub use crate::mr::{Access, Bind, Mr, MrAttributes, Mw};
 pub use crate::owner::Membership;
 pub use crate::qp::AttributeMask;
-use crate::srq::Scope;
 use crate::{
     AddressConfig, AddressHandle, Completion, CompletionQueue, DatagramSource, Device, GlobalRoute, Mac,
-    Notify, ProtectionDomain, Result, Srq, SrqConfig, XrcDomain,
+    Notify, ProtectionDomain, Result, XrcDomain,
 };
-
-/// Creates a plain SRQ that has no CQ. Each of its [`Qp`]s names one, and their pollers share a lock.
-///
-/// A QP that is reset or dropped takes its unpolled receives with it. Their slots are free after [`catch_up`].
-///
-/// # Errors
-/// Those of [`Srq::new`].
-pub fn srq(pd: &ProtectionDomain, config: SrqConfig) -> Result<Srq> {
-    Srq::create(pd, None, Scope::plain(pd), config)
-}
 
 /// Does now what the next poll would do for the queues that have been dropped or reset.
 pub fn catch_up(cq: &mut CompletionQueue) {
@@ -110,12 +101,6 @@ pub fn xrc_domain_of(device: &Device, file: impl AsFd, new: Option<&XrcDomain>) 
 #[inline(always)]
 pub fn is_empty(cq: &CompletionQueue) -> bool {
     cq.is_empty()
-}
-
-/// Has a CQ with many SRQs prefetch `address` too, ahead of each of this one's completions. It is never read.
-pub fn prefetching(mut config: SrqConfig, address: usize) -> SrqConfig {
-    config.user_state = Some(address);
-    config
 }
 
 /// Like [`CompletionQueue::poll_batch`], with a loop for each usual kind of completion. Each loop has a copy of `each`, which

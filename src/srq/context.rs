@@ -93,6 +93,12 @@ pub struct SrqHandle(pub(crate) Arc<SrqShared>);
 
 debug_by!(SrqHandle: number);
 
+impl AsRef<SrqHandle> for SrqHandle {
+    fn as_ref(&self) -> &SrqHandle {
+        self
+    }
+}
+
 /// The shape of a new SRQ.
 pub(super) struct SrqInit<'a> {
     pub(super) pd: &'a ProtectionDomain,

@@ -16,3 +16,4 @@ pub use context::{SrqHandle, SrqStatus};
 pub use owned::{ForeignTicket, OwnedSrq, OwnedSrqConfig, RepostBatch, Ticket};
 pub(crate) use repost::repost_dropped;
 pub use tokens::{ReceiveBatch, Srq, SrqConfig};
+pub(crate) use wqe::WqeList;

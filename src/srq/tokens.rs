@@ -13,19 +13,29 @@ use crate::wq::{CqHandle, SrqSlots};
 pub struct SrqConfig {
     depth: u32,
     max_buffers: u32,
-    /// The address of what the user reads to post.
-    pub(crate) user_state: Option<usize>,
 }
 
 impl SrqConfig {
     /// An SRQ that holds up to `depth` receives, and takes as many entries of its CQ.
     pub fn new(depth: u32) -> Self {
-        Self { depth, max_buffers: 1, user_state: None }
+        Self { depth, max_buffers: 1 }
     }
 
     setters! {
         /// Sets how many buffers one receive may scatter over. The default is 1.
         max_buffers: u32,
+    }
+
+    /// The list is going to lie in the cache lines of `addresses`.
+    pub(crate) fn create(
+        self,
+        pd: &ProtectionDomain,
+        cq: Option<&CqHandle>,
+        scope: Scope,
+        addresses: [usize; 2],
+    ) -> Result<(WqeList, SrqHandle)> {
+        let init = SrqInit::new(pd, cq, scope, self.depth, self.max_buffers)?;
+        init.create(SrqSlots::for_requests(init.depth), None, |list| Ok((list, addresses)))
     }
 }
 
@@ -53,20 +63,17 @@ impl Srq {
     /// [`OutOfRange`](crate::Error::OutOfRange) for a size beyond the card's limits,
     /// [`NoRoomInCq`](crate::Error::NoRoomInCq), [`Exhausted`](crate::Error::Exhausted), or a failed command.
     pub fn new(pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, config: SrqConfig) -> Result<Self> {
-        Self::create(pd, Some(cq.as_ref()), Scope::plain(pd), config)
+        Self::create(pd, cq.as_ref(), Scope::plain(pd), config)
     }
 
     pub(crate) fn create(
         pd: &ProtectionDomain,
-        cq: Option<&CqHandle>,
+        cq: &CqHandle,
         scope: Scope,
         config: SrqConfig,
     ) -> Result<Self> {
-        let init = SrqInit::new(pd, cq, scope, config.depth, config.max_buffers)?;
         let parts = Box::<Parts>::new_uninit();
-        let address = parts.as_ptr().addr();
-        let place = |list| Ok((list, [address, config.user_state.unwrap_or(address)]));
-        let (list, handle) = init.create(SrqSlots::for_requests(init.depth), None, place)?;
+        let (list, handle) = config.create(pd, Some(cq), scope, [parts.as_ptr().addr(); 2])?;
         Ok(Self(Box::write(parts, Parts { list, handle })))
     }
 
@@ -93,7 +100,7 @@ impl Srq {
     /// Starts a run of receives that the card is told of together.
     #[inline(always)]
     pub fn batch(&mut self) -> ReceiveBatch<'_> {
-        ReceiveBatch(self.0.list.appender())
+        ReceiveBatch::new(&mut self.0.list)
     }
 }
 
@@ -109,7 +116,12 @@ debug_by!(Srq: number);
 #[derive(Debug)]
 pub struct ReceiveBatch<'a>(Appender<'a>);
 
-impl ReceiveBatch<'_> {
+impl<'a> ReceiveBatch<'a> {
+    #[inline(always)]
+    pub(crate) fn new(list: &'a mut WqeList) -> Self {
+        Self(list.appender())
+    }
+
     /// Like [`Srq::post`].
     ///
     /// # Errors

@@ -24,7 +24,7 @@ pub(super) fn stride(buffers: u32) -> usize {
 
 /// All that a post needs, in 56 bytes. The ring comes last, and ends with what only keeps its memory.
 #[repr(C)]
-pub(super) struct WqeList {
+pub(crate) struct WqeList {
     slots: SrqPoster,
     record: DoorbellRecord,
     ring: WorkRing<MIN_STRIDE>,
@@ -69,6 +69,13 @@ impl WqeList {
             [_] => Err(PostError::QueueFull),
             _ => self.appender().post_alone(wr_id, buffers),
         }
+    }
+
+    /// Only the usual case, which calls nothing. Says whether it has posted.
+    #[inline(always)]
+    pub(crate) fn try_post(&mut self, wr_id: u64, buffer: Destination) -> bool {
+        self.ring.wqes().stride() == MIN_STRIDE
+            && self.appender_of_one_sge().post_alone(wr_id, &[buffer]).is_ok()
     }
 
     /// Out of line, it takes no registers from the usual case. Says whether there was room.

@@ -11,7 +11,7 @@ use crate::srq::{OwnedSrq, OwnedSrqConfig, Scope, Srq, SrqConfig};
 use crate::wq::{CqHandle, Queue};
 
 impl XrcDomain {
-    fn scope(&self, cq: &CqHandle) -> Scope {
+    pub(crate) fn scope(&self, cq: &CqHandle) -> Scope {
         Scope {
             domain: Some(self.object.clone()),
             xrcd: self.number(),
@@ -28,7 +28,7 @@ impl XrcDomain {
     /// # Errors
     /// Those of [`Srq::new`].
     pub fn srq(&self, pd: &ProtectionDomain, cq: &impl AsRef<CqHandle>, config: SrqConfig) -> Result<Srq> {
-        Srq::create(pd, Some(cq.as_ref()), self.scope(cq.as_ref()), config)
+        Srq::create(pd, cq.as_ref(), self.scope(cq.as_ref()), config)
     }
 
     /// Like [`XrcDomain::srq`], for an SRQ that owns its buffers.

@@ -17,8 +17,8 @@ const IN_BATCHES: [Poll; 2] =
     [|cq, limit, each| cq.poll_batch(limit, each), |cq, limit, each| raw::poll_runs(cq, limit, each)];
 
 /// A QP that is its own peer, on an SRQ as verbs has them.
-fn raw_qp(rig: &Rig, cq: &CompletionQueue, srq: &Srq) -> Qp {
-    let kind = QpType::Uc(ReceiveSource::Srq(srq.handle(), cq.as_ref()));
+fn raw_qp(rig: &Rig, cq: &CompletionQueue, srq: &SrqHandle) -> Qp {
+    let kind = QpType::Uc(ReceiveSource::Srq(srq, cq.as_ref()));
     let mut qp =
         Qp::new(QpInit { kind, pd: rig.pd(), send_cq: cq.as_ref(), sends: SendQueueConfig::new(8) }).unwrap();
     for (state, mask) in [
@@ -46,8 +46,8 @@ fn story(seed: u64, poll: Poll) -> Vec<String> {
         (rig.link(&domain, SendQueueConfig::new(1)), [region.destination(0, 8).unwrap()]);
     let mut rc = RcQp::new(rig.pd(), &cq, Receives::own(&cq, 8), SendQueueConfig::new(8)).unwrap();
     rc.connect(&rig.to(&rc)).unwrap();
-    let (mut plain, mut xrc) = (raw::srq(rig.pd(), SrqConfig::new(8)).unwrap(), None);
-    let mut uc = raw_qp(&rig, &cq, &plain);
+    let (mut plain, handle) = raw::SrqQueue::new(rig.pd(), None, SrqConfig::new(8), 0).unwrap();
+    let (mut uc, mut xrc) = (raw_qp(&rig, &cq, &handle), None);
     for round in 0..60 {
         let srq = xrc.get_or_insert_with(|| domain.srq(rig.pd(), &cq, SrqConfig::new(8)).unwrap());
         let mut kind = 0;
@@ -58,12 +58,13 @@ fn story(seed: u64, poll: Poll) -> Vec<String> {
             match kind {
                 0 => srq.post(token, &buffer).map(|()| link.run(srq.number(), request).unwrap()),
                 1 => rc.post_receive(token, &buffer).and_then(|()| rc.post(request)),
-                _ => plain.post(token, &buffer).and_then(|()| {
+                _ => {
+                    assert!(plain.try_post(token, buffer[0]));
                     let sends = uc.sends.as_mut().unwrap();
                     // SAFETY: it is a UC QP.
                     #[allow(unsafe_code)]
                     unsafe { sends.append(Recipient::Uc, &request) }.map(|()| sends.ring_doorbell())
-                }),
+                }
             }
             .unwrap();
         }

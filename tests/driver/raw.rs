@@ -68,11 +68,11 @@ fn a_region_has_a_chosen_address_and_keeps_its_key_when_registered_again() {
 #[test]
 fn each_qp_of_an_srq_has_its_own_cq_and_a_reset_frees_its_unpolled_slots() {
     let rig = Rig::new();
-    let mut srq = raw::srq(rig.pd(), SrqConfig::new(3)).unwrap();
+    let (mut srq, handle) = raw::SrqQueue::new(rig.pd(), None, SrqConfig::new(3), 0).unwrap();
     let mut cqs = [(); 2].map(|()| rig.device().completion_queue(CqConfig::new(8).overcommit(true)).unwrap());
-    assert_fails(RcQp::new(rig.pd(), &cqs[0], &srq, SendQueueConfig::new(1)), "has no CQ");
+    assert_fails(RcQp::new(rig.pd(), &cqs[0], &handle, SendQueueConfig::new(1)), "has no CQ");
     let mut qps = cqs.each_ref().map(|cq| {
-        let kind = QpType::Uc(ReceiveSource::Srq(srq.handle(), cq.as_ref()));
+        let kind = QpType::Uc(ReceiveSource::Srq(&handle, cq.as_ref()));
         Qp::new(QpInit { kind, pd: rig.pd(), send_cq: cq.as_ref(), sends: SendQueueConfig::new(1) }).unwrap()
     });
     let change = |qp: &mut Qp, to, mask| {
@@ -81,7 +81,7 @@ fn each_qp_of_an_srq_has_its_own_cq_and_a_reset_frees_its_unpolled_slots() {
         unsafe { qp.control.follow(to, qp.sends.as_mut().unwrap(), None) };
         Ok::<_, Error>(())
     };
-    (0..3).for_each(|token| srq.post(token, &[]).unwrap());
+    (0..3).for_each(|token| srq.batch().post(token, &[]).unwrap());
     for (qp, count) in qps.iter_mut().zip([2, 1]) {
         assert_fails(change(qp, QpState::Init, Mask::PORT), "needs");
         change(qp, QpState::Init, Mask::PORT | Mask::PKEY_INDEX | Mask::ACCESS_FLAGS).unwrap();
@@ -96,10 +96,10 @@ fn each_qp_of_an_srq_has_its_own_cq_and_a_reset_frees_its_unpolled_slots() {
         sends.ring_doorbell();
         rig.settle();
     }
-    assert_eq!(srq.post(3, &[]), Err(PostError::QueueFull));
+    assert_eq!(srq.batch().post(3, &[]), Err(PostError::QueueFull));
     change(&mut qps[0], QpState::Reset, Mask::empty()).unwrap();
     raw::catch_up(&mut cqs[0]);
-    assert_eq!([3, 4, 5].map(|token| srq.post(token, &[]).is_ok()), [true, true, false]);
+    assert_eq!([3, 4, 5].map(|token| srq.batch().post(token, &[]).is_ok()), [true, true, false]);
     assert_eq!(cqs.each_mut().map(|cq| rig.tokens(cq)), [vec![], vec![2]]);
 }
 

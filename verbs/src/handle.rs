@@ -38,7 +38,7 @@ pub trait Kind: Send + Sync + 'static {
     /// How far into the public structure a program's pointer points.
     const OFFSET: usize = 0;
     type Public: Send + Sync;
-    /// Up to 48 bytes for the data path. They share a cache line with the pointer by which a program finds our functions.
+    /// For the data path. It lies just before the pointer by which a program finds our functions, and shares its cache line.
     type Hot: Send + Sync;
 }
 

@@ -392,44 +392,57 @@ unsafe extern "C" fn post_any_srq_recv(
     }
 }
 
-/// Posts receives for as long as each has one buffer and finds room, and gives the rest of the chain.
+/// The buffer of a receive that has just one.
 #[inline(always)]
-unsafe fn usual_receives(
-    mut next: *const RecvWr,
-    mut post: impl FnMut(u64, &[Destination]) -> Result<(), PostError>,
-) -> *const RecvWr {
+unsafe fn only_buffer(wr: &RecvWr) -> Option<Destination> {
     // SAFETY: see the module's head.
-    while let Some(wr) = unsafe { next.as_ref() }
-        && wr.num_sge == 1
-        // SAFETY: as above.
-        && let only = unsafe { &*wr.sg_list }
-        && only.length.cast_signed() > 0
-        && post(wr.wr_id, &[destination(only)]).is_ok()
-    {
-        next = wr.next;
-    }
-    next
+    let only = (wr.num_sge == 1).then(|| unsafe { &*wr.sg_list })?;
+    (only.length.cast_signed() > 0).then(|| destination(only))
 }
 
-/// Does what is usual, for the thread that has the lock's bias, and leaves the rest and every failure to the function that can
-/// do anything. With no call of its own, it has few registers to save.
-///
-/// # Safety
-/// See the module's head.
-pub unsafe extern "C" fn post_srq_recv(
+/// Posts receives for as long as each has one buffer and finds room, and leaves the rest of the chain.
+#[inline(never)]
+unsafe extern "C" fn post_srq_chain(
     srq: usize,
     mut next: *const RecvWr,
     bad_wr: *mut *const RecvWr,
 ) -> Status {
-    // SAFETY: as the caller says.
+    // SAFETY: see the module's head.
     unsafe {
         if let Some(mut queue) = borrow::<Srq>(srq).ok().and_then(|srq| srq.hot.lock_if_biased()) {
             let mut batch = queue.batch();
-            next = usual_receives(next, |wr_id, buffers| batch.post(wr_id, buffers));
+            while let Some(wr) = next.as_ref()
+                && only_buffer(wr).is_some_and(|buffer| batch.post(wr.wr_id, &[buffer]).is_ok())
+            {
+                next = wr.next;
+            }
             if next.is_null() {
                 return Status::success(());
             }
         }
         post_any_srq_recv(srq, next, bad_wr)
+    }
+}
+
+/// Does what is usual, for the thread that has the lock's bias, and leaves the rest and every failure to functions that can
+/// do more. With no call of its own, it has few registers to save.
+///
+/// # Safety
+/// See the module's head.
+pub unsafe extern "C" fn post_srq_recv(
+    srq: usize,
+    first: *const RecvWr,
+    bad_wr: *mut *const RecvWr,
+) -> Status {
+    // SAFETY: as the caller says.
+    unsafe {
+        if let Some(wr) = first.as_ref().filter(|wr| wr.next.is_null())
+            && let Ok(srq) = borrow::<Srq>(srq)
+            && let Some(mut queue) = srq.hot.lock_if_biased()
+            && only_buffer(wr).is_some_and(|buffer| queue.try_post(wr.wr_id, buffer))
+        {
+            return Status::success(());
+        }
+        post_srq_chain(srq, first, bad_wr)
     }
 }

@@ -66,7 +66,7 @@ pub struct Srq {
 impl Kind for Srq {
     const TAG: Tag = Tag::Srq;
     type Public = abi::Srq;
-    type Hot = Lock<mlx4_vfio::Srq>;
+    type Hot = Lock<raw::SrqQueue>;
 }
 
 fn create(
@@ -79,14 +79,14 @@ fn create(
     // All that its ring holds.
     let depth = (attr.max_wr + 1).next_power_of_two() - 1;
     let room = Arc::new_uninit();
-    let config =
-        raw::prefetching(SrqConfig::new(depth).max_buffers(attr.max_sge.max(1)), Arc::as_ptr(&room).addr());
-    let queue = match &xrc {
-        Some((xrcd, cq)) => xrcd.0.srq(&pd.pd, &cq.handle, config),
-        None => raw::srq(&pd.pd, config),
-    }?;
+    let (queue, handle) = raw::SrqQueue::new(
+        &pd.pd,
+        xrc.as_ref().map(|(xrcd, cq)| (&xrcd.0, &cq.handle)),
+        SrqConfig::new(depth).max_buffers(attr.max_sge.max(1)),
+        Arc::as_ptr(&room).addr(),
+    )?;
     attr.max_wr = depth;
-    let (context, number, handle) = (pd.context, queue.number().get(), queue.handle().clone());
+    let (context, number) = (pd.context, handle.number().get());
     let public = abi::Srq {
         context,
         srq_context: srq_context.into(),
