@@ -150,10 +150,12 @@ impl Rig {
         let start = memory.as_mut_ptr().expose_provenance();
         let attributes =
             raw::MrAttributes { start, len, address: start as u64, access: raw::Access::LOCAL_WRITE };
-        // SAFETY: the region goes first, and nothing reads the memory.
+        // Unmapping it is the program's own cost, so that is left to the end of the process.
+        std::mem::forget(memory);
+        // SAFETY: the memory stays, and nothing reads it.
         let region = unsafe { raw::Mr::register(&client.protection_domain()?, attributes) }?;
         Ok(Box::new(|_| {
-            drop((region, memory, client, server));
+            drop((region, client, server));
             Ok(())
         }))
     }

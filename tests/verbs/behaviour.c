@@ -163,6 +163,32 @@ static void an_srq_with_two_cqs(void)
 	CHECK(!ibv_destroy_qp(qps[1]) && !ibv_destroy_srq(srq) && !ibv_destroy_cq(cqs[0]) && !ibv_destroy_cq(cqs[1]));
 }
 
+/* Receives of one buffer and of two, alone and in a chain that does not fit. */
+static void chains_of_an_srq(uint32_t max_sge)
+{
+	struct ibv_srq_init_attr init = { .attr = { 3, max_sge } };
+	struct ibv_srq *srq = ibv_create_srq(pd, &init);
+	struct ibv_cq *received = ibv_create_cq(context, 8, NULL, NULL, 0);
+	struct ibv_sge sges[2] = { { (uintptr_t)memory, 8, mr->lkey }, { (uintptr_t)memory + 8, 8, mr->lkey } };
+	struct ibv_recv_wr chain[3] = { { 1, &chain[1], sges, 1 }, { 2, &chain[2], sges, max_sge }, { 3, NULL, sges, 1 } }, *bad = NULL;
+
+	CHECK(srq && received && !post_to_srq(srq, 0));
+	CHECK(ibv_post_srq_recv(srq, chain, &bad) && bad == &chain[2]);
+	bad = NULL;
+	CHECK(ibv_post_srq_recv(srq, &chain[2], &bad) && bad == &chain[2]);
+	struct ibv_qp *qp = looped(received, srq);
+
+	for (uint64_t i = 0; i < 3; i++) {
+		struct ibv_sge sge = { (uintptr_t)"sixteen bytes ..", i == 2 ? 8 * max_sge : 8 };
+
+		CHECK(!run(qp, (struct ibv_send_wr){ .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND, .send_flags = IBV_SEND_INLINE }));
+		struct ibv_wc wc = next(received);
+
+		CHECK(!wc.status && wc.wr_id == i && !memcmp(i ? memory : memory + 4096, "sixteen bytes ..", sge.length));
+	}
+	CHECK(!ibv_destroy_qp(qp) && !ibv_destroy_srq(srq) && !ibv_destroy_cq(received));
+}
+
 static int becomes_readable(int fd)
 {
 	return poll(&(struct pollfd){ fd, POLLIN }, 1, 1000 * PATIENCE) == 1;
@@ -362,6 +388,8 @@ int main(int argc, char **argv)
 	sizes_and_chains();
 	regions();
 	an_srq_with_two_cqs();
+	chains_of_an_srq(1);
+	chains_of_an_srq(2);
 	channels_and_timestamps();
 	a_waiting_thread_is_cancelled();
 	a_shared_target();
