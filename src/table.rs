@@ -123,7 +123,7 @@ mod tests {
     #[test]
     fn it_finds_exactly_its_entries_in_memory_that_follows_their_count() {
         for step in [1, 2, 3, 8, 64, 4096] {
-            let mut table = Table::default();
+            let mut table = Table::<_>::default();
             let numbers: Vec<u32> = (0..1000).map(|n| 0x40 + n * step).collect();
             numbers.iter().for_each(|&number| table.set(number, Some(!number)));
             assert!(step > 8 || table.displaced.len() <= 250, "a step of {step} displaced most");

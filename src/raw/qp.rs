@@ -15,7 +15,7 @@ use crate::{
 pub enum ReceiveSource<'a> {
     /// A queue of its own.
     Own(ReceiveQueueConfig, &'a CqHandle),
-    /// An SRQ that [`srq`](super::srq) made.
+    /// A plain SRQ that [`SrqQueue::new`](super::SrqQueue::new) made.
     Srq(&'a SrqHandle, &'a CqHandle),
 }
 
