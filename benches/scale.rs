@@ -29,6 +29,8 @@ const KINDS: [(&str, usize); 11] = [
 ];
 const MOST_GROWTH: f64 = 12.0;
 const SLOWEST_ATTACH_MS: f64 = 50.0;
+/// In a soak, malloc's caches slowly fill.
+const MOST_CREEP_MIB: f64 = 0.2;
 const RUNS: usize = 9;
 /// On a shared machine a long run is seldom left alone, so a row that is over its limit gets more.
 const MOST_RUNS: usize = 4 * RUNS;
@@ -326,7 +328,9 @@ fn soak(messages: usize, as_client: bool) -> Result {
         }
     }
     match samples[..] {
-        [first, .., last] if last > first * 1.01 => Err("memory grew by more than 1%".into()),
+        [first, .., last] if last > first + MOST_CREEP_MIB => {
+            Err(format!("memory grew by {:.2} MiB", last - first).into())
+        }
         _ => Ok(()),
     }
 }

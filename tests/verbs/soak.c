@@ -1,7 +1,8 @@
 /*
- * Usage: soak DEVICE ROUNDS
+ * Usage: GLIBC_TUNABLES=glibc.malloc.tcache_count=0 soak DEVICE ROUNDS
  * The soak of benches/scale.rs, through verbs. Each round sends 1024 checked messages over 16 XRC SRQs. It replaces the
  * connection, and one SRQ whose completions are still in the CQ. Memory and descriptors must stay level.
+ * The variable turns off malloc's cache, which fills slowly and counts as in use.
  */
 #include "common.h"
 
@@ -87,8 +88,7 @@ int main(int argc, char **argv)
 			heap = mallinfo2().uordblks, close(descriptor = dup(0));
 	}
 	fprintf(stderr, "heap: %zu bytes, then %zu\n", heap, mallinfo2().uordblks);
-	/* malloc counts what its threads' caches keep. */
-	CHECK(mallinfo2().uordblks < heap + (32 << 10) && dup(0) == descriptor);
+	CHECK(mallinfo2().uordblks < heap + (8 << 10) && dup(0) == descriptor);
 	printf("%lu messages\n", rounds * MESSAGES);
 	return 0;
 }

@@ -65,6 +65,8 @@ in_guest() {
     within 60 grep -qs resource2_wc /proc/$orphan/maps
     kill -9 $owner
     within 20 sh -c "! $holds_card"
+    # Its socket can be the last file that the kernel closes.
+    wait $owner || true
     start_owner
     delivers mlx4ctl xrc
     kill $orphan $owner 2>/dev/null || true

@@ -77,7 +77,8 @@ fn no_stock_function_is_left_that_takes_one_of_our_objects() {
 fn queues_that_come_and_go_under_traffic_leave_nothing_behind() {
     let lab = Lab::new();
     compile(&lab, "soak");
-    let run = start(&lab, "-d model --lid 1", "./soak mlx4_0 200").finish();
+    let run = start(&lab, "-d model --lid 1", "GLIBC_TUNABLES=glibc.malloc.tcache_count=0 ./soak mlx4_0 200")
+        .finish();
     assert_eq!((run.status, &*run.out), (Some(0), "204800 messages\n"), "{}", run.err);
 }
 
