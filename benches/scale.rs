@@ -3,6 +3,7 @@
 //! It runs on the model, whose own work and memory are in every figure. Each measurement has a process of its own.
 
 use std::collections::VecDeque;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
@@ -29,8 +30,6 @@ const KINDS: [(&str, usize); 11] = [
 ];
 const MOST_GROWTH: f64 = 12.0;
 const SLOWEST_ATTACH_MS: f64 = 50.0;
-/// In a soak, malloc's caches slowly fill.
-const MOST_CREEP_MIB: f64 = 0.2;
 const RUNS: usize = 9;
 /// On a shared machine a long run is seldom left alone, so a row that is over its limit gets more.
 const MOST_RUNS: usize = 4 * RUNS;
@@ -45,7 +44,7 @@ fn main() -> ExitCode {
     {
         (None, ..) => compare(),
         (Some(kind @ ("soak" | "client-soak")), Some(Ok(messages @ 100_000..)), 2) => {
-            soak(messages, kind != "soak")
+            without_malloc_cache(&args).and_then(|()| soak(messages, kind != "soak"))
         }
         (Some(kind), Some(Ok(size)), 2) if KINDS.iter().any(|known| known.0 == kind) => measure(kind, size),
         _ => Err(
@@ -54,6 +53,15 @@ fn main() -> ExitCode {
         ),
     };
     outcome.inspect_err(|error| eprintln!("scale: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+/// Starts this program again if the cache is on. It fills slowly, which looks like a leak.
+fn without_malloc_cache(args: &[String]) -> Result {
+    let (name, value) = ("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
+    if std::env::var_os(name).is_some_and(|found| found == value) {
+        return Ok(());
+    }
+    Err(Command::new(std::env::current_exe()?).args(args).env(name, value).exec().into())
 }
 
 /// The process's ordinary memory that is in use, and all DMA memory, which only a real IOMMU would make resident.
@@ -328,9 +336,7 @@ fn soak(messages: usize, as_client: bool) -> Result {
         }
     }
     match samples[..] {
-        [first, .., last] if last > first + MOST_CREEP_MIB => {
-            Err(format!("memory grew by {:.2} MiB", last - first).into())
-        }
+        [first, .., last] if last > first * 1.01 => Err("memory grew by more than 1%".into()),
         _ => Ok(()),
     }
 }
