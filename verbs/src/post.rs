@@ -334,6 +334,14 @@ pub unsafe extern "C" fn bind_mw(qp: usize, mw: usize, bind: Option<&abi::MwBind
     status
 }
 
+/// The buffer of a receive that has just one.
+#[inline(always)]
+unsafe fn only_buffer(wr: &RecvWr) -> Option<Destination> {
+    // SAFETY: see the module's head.
+    let only = (wr.num_sge == 1).then(|| unsafe { &*wr.sg_list })?;
+    (only.length.cast_signed() > 0).then(|| destination(only))
+}
+
 /// Like [`send_chain`].
 #[inline(always)]
 unsafe fn receive_chain(
@@ -343,10 +351,12 @@ unsafe fn receive_chain(
     // SAFETY: see the module's head.
     while let Some(wr) = unsafe { bad.as_ref() } {
         // SAFETY: as above.
-        match unsafe { list_of(wr.sg_list, wr.num_sge) }? {
-            [only] if only.length.cast_signed() > 0 => post(wr.wr_id, &[destination(only)]),
-            list => {
+        match unsafe { only_buffer(wr) } {
+            Some(buffer) => post(wr.wr_id, &[buffer]),
+            None => {
                 std::hint::cold_path();
+                // SAFETY: as above.
+                let list = unsafe { list_of(wr.sg_list, wr.num_sge) }?;
                 post(wr.wr_id, scatter_list(&mut [MaybeUninit::uninit(); _], list)?)
             }
         }?;
@@ -390,14 +400,6 @@ unsafe extern "C" fn post_any_srq_recv(
             )
         })
     }
-}
-
-/// The buffer of a receive that has just one.
-#[inline(always)]
-unsafe fn only_buffer(wr: &RecvWr) -> Option<Destination> {
-    // SAFETY: see the module's head.
-    let only = (wr.num_sge == 1).then(|| unsafe { &*wr.sg_list })?;
-    (only.length.cast_signed() > 0).then(|| destination(only))
 }
 
 /// Posts receives for as long as each has one buffer and finds room, and leaves the rest of the chain.
