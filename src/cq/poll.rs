@@ -46,7 +46,7 @@ pub(super) fn give_back(record: &DoorbellRecord, index: u32) {
 /// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on the one at `index`.
 #[inline(always)]
 pub(super) fn look_ahead(ring: &EntryRing, index: u32, srqs: &SrqTable) {
-    /// It does this many at once, so that the ring is consulted once for them all.
+    /// So many entries are taken together, which spreads the cost of finding them in the ring.
     const GROUP: u32 = 8;
     const DISTANCE: u32 = 16;
     if !index.is_multiple_of(GROUP) {

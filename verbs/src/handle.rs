@@ -38,7 +38,7 @@ pub trait Kind: Send + Sync + 'static {
     /// How far into the public structure a program's pointer points.
     const OFFSET: usize = 0;
     type Public: Send + Sync;
-    /// For the data path. It lies just before the pointer by which a program finds our functions, and shares its cache line.
+    /// For the data path. It lies just before the pointer by which a program finds our functions, so its end shares that cache line.
     type Hot: Send + Sync;
 }
 
