@@ -18,8 +18,8 @@ pub trait Queues: Sized {
     /// Full queues, with the number of their QP and of the first SRQ.
     fn create(rig: &Rig, cq: &CompletionQueue) -> Result<(Self, [u32; 2])>;
     fn region(&self) -> Option<&Region>;
-    fn id(&self, completion: &Completion) -> u64;
-    fn hold(&self, completion: Completion) -> Self::Held;
+    /// Gives the receive's id too.
+    fn hold(&self, completion: Completion) -> (u64, Self::Held);
     fn repost(&mut self, held: &mut Self::Held);
 
     /// What an id alone gives. As in the peer, a poll that is timed by itself then need keep nothing.
@@ -72,13 +72,8 @@ impl Queues for OwnQueue {
     }
 
     #[inline(always)]
-    fn id(&self, completion: &Completion) -> u64 {
-        completion.token()
-    }
-
-    #[inline(always)]
-    fn hold(&self, completion: Completion) -> u64 {
-        completion.token()
+    fn hold(&self, completion: Completion) -> (u64, u64) {
+        (completion.token(), completion.token())
     }
 
     #[inline(always)]
@@ -119,13 +114,8 @@ impl Queues for Tokens {
     }
 
     #[inline(always)]
-    fn id(&self, completion: &Completion) -> u64 {
-        completion.token()
-    }
-
-    #[inline(always)]
-    fn hold(&self, completion: Completion) -> u64 {
-        completion.token()
+    fn hold(&self, completion: Completion) -> (u64, u64) {
+        (completion.token(), completion.token())
     }
 
     #[inline(always)]
@@ -154,13 +144,6 @@ pub struct Owned {
     _qp: Box<dyn Send>,
 }
 
-impl Owned {
-    #[inline(always)]
-    fn index(&self, completion: &Completion) -> u32 {
-        completion.srqn().unwrap().get() - self.first
-    }
-}
-
 impl Queues for Owned {
     type Held = (usize, Option<Ticket>);
 
@@ -178,13 +161,11 @@ impl Queues for Owned {
     }
 
     #[inline(always)]
-    fn id(&self, completion: &Completion) -> u64 {
-        u64::from(self.index(completion)) << 32 | completion.token()
-    }
-
-    #[inline(always)]
-    fn hold(&self, completion: Completion) -> Self::Held {
-        (self.index(&completion) as usize, completion.into_ticket())
+    fn hold(&self, completion: Completion) -> (u64, Self::Held) {
+        let (srqn, token) = (completion.srqn(), completion.token());
+        let ticket = completion.into_ticket().unwrap();
+        let index = srqn.unwrap().get() - self.first;
+        (u64::from(index) << 32 | token, (index as usize, Some(ticket)))
     }
 
     #[inline(always)]
@@ -205,8 +186,9 @@ impl Queues for Owned {
 #[inline(always)]
 fn consume<Q: Queues>(completion: Completion, queues: &Q, sum: &mut u64) -> Q::Held {
     assert!(completion.status().is_ok());
-    *sum = sum.wrapping_add(queues.id(&completion) ^ u64::from(completion.byte_count()));
-    queues.hold(completion)
+    let (len, (id, held)) = (completion.byte_count(), queues.hold(completion));
+    *sum = sum.wrapping_add(id ^ u64::from(len));
+    held
 }
 
 #[inline(always)]

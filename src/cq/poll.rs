@@ -43,15 +43,23 @@ pub(super) fn give_back(record: &DoorbellRecord, index: u32) {
     barrier::after_writes();
 }
 
-/// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on the one at `index`.
+/// So many entries are prefetched for together, which spreads the cost of finding them in the ring.
+const GROUP: u32 = 16;
+
+/// With a backlog over many SRQs, overlaps the cache misses of later entries with the work on the one at `index`. Says
+/// after how many entries it must be called again.
 #[inline(always)]
-pub(super) fn look_ahead(ring: &EntryRing, index: u32, srqs: &SrqTable) {
-    /// So many entries are taken together, which spreads the cost of finding them in the ring.
-    const GROUP: u32 = 8;
-    const DISTANCE: u32 = 16;
-    if !index.is_multiple_of(GROUP) {
-        return;
+pub(super) fn look_ahead(ring: &EntryRing, index: u32, srqs: &SrqTable) -> usize {
+    if index.is_multiple_of(GROUP) {
+        prefetch_groups(ring, index, srqs);
     }
+    (GROUP - index % GROUP) as usize
+}
+
+/// Out of line, it has the registers to itself.
+#[inline(never)]
+fn prefetch_groups(ring: &EntryRing, index: u32, srqs: &SrqTable) {
+    const DISTANCE: u32 = 16;
     // If one is no XRC receive, a prefetch is wasted.
     let mut run = ring.run(index.wrapping_add(2 * DISTANCE), GROUP as usize, GOOD_RECEIVE);
     while let Some(entry) = Entry::next_of(&run) {

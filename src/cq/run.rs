@@ -28,9 +28,8 @@ impl Kind for XrcReceives {
     #[inline(always)]
     fn take(routes: &mut Routes, entry: Entry, consume: impl FnOnce()) -> Option<Completion> {
         let srqn = receiving_srq(entry.qpn(), entry.rqpn_or_srqn())?;
-        let receive = routes.xrc_srqs.posted(srqn, entry.wqe_index())?;
-        consume();
-        Some(Completion::new(entry, receive.complete(), Some(srqn), Outcome::Received))
+        let taken = routes.xrc_srqs.in_place(srqn)?.complete_after(entry.wqe_index(), consume)?;
+        Some(Completion::new(entry, taken, Some(srqn), Outcome::Received))
     }
 }
 
@@ -64,7 +63,7 @@ impl Kind for SrqReceives {
         else {
             return None;
         };
-        let taken = lock(srq).posted(entry.wqe_index()).map(|receive| (consume(), receive.complete()).1)?;
+        let taken = lock(srq).complete_after(entry.wqe_index(), consume)?;
         let outcome = Outcome::Received.of_datagram(user.takes_datagrams);
         Some(Completion::new(entry, Taken::request(taken.wr_id), Some(user.srqn), outcome))
     }
@@ -89,20 +88,20 @@ impl Kind for Sends {
 impl Consumer {
     /// Gives `each` up to `limit` completions, and says how many.
     #[inline(always)]
-    pub(crate) fn take_run<K: Kind>(&mut self, limit: usize, each: &mut impl FnMut(Completion)) -> usize {
+    pub(crate) fn take_run<K: Kind>(&mut self, mut limit: usize, each: &mut impl FnMut(Completion)) -> usize {
         self.index &= MASK_24;
-        let (first, mut run) = (self.index, self.ring.run(self.index, limit, K::PATTERN));
+        let (first, attachments) = (self.index, &*self.attachments);
+        if attachments.attention() == Attention::LOOK_AHEAD {
+            std::hint::cold_path();
+            limit = limit.min(look_ahead(&self.ring, first, &self.routes.xrc_srqs));
+        }
+        let mut run = self.ring.run(first, limit, K::PATTERN);
         while let Some(entry) = Entry::next_of(&run) {
-            let attention = self.attachments.attention();
-            if attention != Attention::NONE {
+            if attachments.attention() == Attention::TAKE_LOCK {
                 std::hint::cold_path();
-                if attention == Attention::TAKE_LOCK {
-                    break;
-                }
-                look_ahead(&self.ring, self.index, &self.routes.xrc_srqs);
+                break;
             }
             let consume = || {
-                run.advance();
                 self.index += 1;
                 give_back(&self.record, self.index);
             };
@@ -111,6 +110,7 @@ impl Consumer {
                 break;
             };
             each(completion);
+            run.advance();
         }
         (self.index - first) as usize
     }

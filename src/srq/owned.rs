@@ -215,7 +215,7 @@ impl AsRef<SrqHandle> for OwnedSrq {
 
 debug_by!(OwnedSrq: number);
 
-/// Reposts that reach the card when this is dropped. If it is leaked, its SRQ takes no more tickets.
+/// Reposts that reach the card when this is dropped. If it is leaked, they go with the SRQ's next repost.
 pub struct RepostBatch<'a>(Batch<'a>);
 
 impl std::fmt::Debug for RepostBatch<'_> {

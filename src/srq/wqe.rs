@@ -120,7 +120,7 @@ impl<'a> Appender<'a> {
         self.post(wr_id, buffers).map(|()| self.announce())
     }
 
-    /// If `take` takes the next slot, gives its WQE, which then names its successor.
+    /// Lets `take` take the next slot. If it says so, links that slot's WQE to its successor, and gives the WQE.
     #[inline(always)]
     pub(super) fn append(
         &mut self,
@@ -133,6 +133,12 @@ impl<'a> Appender<'a> {
         take(&mut self.slots)
             .then(|| wqe.put(offset_of!(Link, next), &U16::new((self.slots.head() / PLACE) as u16)))?;
         Some(wqe)
+    }
+
+    /// Lets a later appender go on from here, even if this one is leaked.
+    #[inline(always)]
+    pub(super) fn save_position(&mut self) {
+        self.slots.finish();
     }
 
     /// Lets the card take all that has been appended.

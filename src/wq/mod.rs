@@ -18,6 +18,6 @@ pub(crate) use attachments::{Attachments, Attention, Locked};
 pub use cq_handle::CqHandle;
 pub(crate) use cq_handle::{Attachment, CqShared};
 pub(crate) use route::{Bequest, Queue, Receiver, Route, SharedCompleter, SrqUser};
-pub(crate) use srq_slots::{BufferId, PLACE, PostedReceive, Posts, SrqCompleter, SrqPoster, SrqSlots, Taken};
+pub(crate) use srq_slots::{BufferId, PLACE, Posts, SrqCompleter, SrqPoster, SrqSlots, Taken};
 pub(crate) use unpolled::{CqeBytes, Unpolled};
 pub(crate) use wr_ids::WrIds;

@@ -21,12 +21,16 @@ pub(crate) const PLACE: u32 = size_of::<Slot>() as u32;
 // A lower state means "free, and followed by the slot at that place".
 /// The end of the free list, or an owned buffer that is not posted.
 const IDLE: u32 = PLACE << 16;
+/// With a `wr_id` of the user's.
 const POSTED: u32 = 2 * IDLE;
+const POSTED_OWNED: u32 = 3 * IDLE;
 
 struct Slot {
     /// For an owned buffer, its [`BufferId`].
     wr_id: AtomicU64,
     state: AtomicU32,
+    /// For an owned buffer, the place that its WQE was last linked to. Only the poster uses it.
+    link: AtomicU32,
 }
 
 /// A slot, which whoever has this keeps alive.
@@ -69,7 +73,11 @@ impl SrqSlots {
     fn new(depth: u32, first_wr_id: u64, state: impl Fn(u32) -> u32) -> Self {
         assert!(depth < IDLE / PLACE && first_wr_id.is_multiple_of(BufferId::SLOTS));
         let states = (0..depth).map(state).chain([IDLE]).zip(first_wr_id..);
-        Self::of(states.map(|(state, wr_id)| Slot { wr_id: wr_id.into(), state: state.into() }).collect())
+        Self::of(
+            states
+                .map(|(state, wr_id)| Slot { wr_id: wr_id.into(), state: state.into(), link: IDLE.into() })
+                .collect(),
+        )
     }
 
     fn of(slots: Box<[Slot]>) -> Self {
@@ -96,8 +104,12 @@ impl SrqSlots {
     /// The poller's side. An SRQ has only one, which is made before its first post. The addresses are those of what a
     /// repost will need: the poster's own state, and WQEs of `stride` bytes each.
     pub(crate) fn completer(&self, poster_state: [usize; 2], wqes: usize, stride: u32) -> SrqCompleter {
-        let tail = self.all.last().filter(|_| self.srq_id() == 0).map(|slot| SlotAddress(slot.into()));
-        SrqCompleter { slots: self.clone(), len: self.all.len() as u32, tail, poster_state, wqes, stride }
+        let tail = self.all.last().map_or(self.first, |slot| SlotAddress(slot.into()));
+        // An owned buffer's WQE is seldom written again.
+        let (wqes, wqe_scale) =
+            if self.srq_id() == 0 { (wqes, stride / PLACE) } else { (poster_state[0], 0) };
+        let end = self.all.len() as u32 * PLACE;
+        SrqCompleter { slots: self.clone(), end, tail, poster_state, wqes, wqe_scale }
     }
 }
 
@@ -147,8 +159,8 @@ impl Posts<'_> {
     }
 
     #[inline(always)]
-    fn advance(&mut self, head: u32) {
-        self.head_slot().state.store(POSTED, Release);
+    fn advance(&mut self, state: u32, head: u32) {
+        self.head_slot().state.store(state, Release);
         self.at = Position { head, posted: self.at.posted.wrapping_add(1) };
     }
 
@@ -158,18 +170,28 @@ impl Posts<'_> {
         let next = self.head_slot().state.load(Acquire);
         if next < IDLE {
             self.head_slot().wr_id.store(wr_id, Relaxed);
-            self.advance(next);
+            self.advance(POSTED, next);
         }
         next < IDLE
     }
 
-    /// Posts the spare with the buffer that it has, and makes `buffer` the spare.
+    /// Posts the spare with the buffer that it has, and makes `slot` the spare. Says whether its WQE needs a new link.
+    ///
+    /// Buffers mostly come back in the order in which they left. The ring then stays unwritten, and the card's reads of it
+    /// never take a line from a CPU's cache.
     ///
     /// # Safety
-    /// `buffer` must be one of this SRQ's.
+    /// `slot` must be that of one of this SRQ's buffers.
     #[inline(always)]
-    pub(crate) unsafe fn post_owned(&mut self, buffer: BufferId) {
-        self.advance(u32::from(buffer.slot()) * PLACE);
+    pub(crate) unsafe fn post_owned(&mut self, slot: u16) -> bool {
+        let (place, link) = (u32::from(slot) * PLACE, &self.head_slot().link);
+        let is_new = link.load(Relaxed) != place;
+        if is_new {
+            std::hint::cold_path();
+            link.store(place, Relaxed);
+        }
+        self.advance(POSTED_OWNED, place);
+        is_new
     }
 
     /// Gives the count of all posts.
@@ -199,6 +221,12 @@ impl BufferId {
     pub(crate) fn slot(self) -> u16 {
         self.0.get() as u16
     }
+
+    /// Its slot, if it is that SRQ's.
+    #[inline(always)]
+    pub(crate) fn slot_in(self, srq_id: u64) -> Option<u16> {
+        u16::try_from(self.0.get() ^ srq_id).ok()
+    }
 }
 
 /// What a completed slot held.
@@ -219,13 +247,15 @@ impl Taken {
 /// The poller's side of an SRQ.
 pub(crate) struct SrqCompleter {
     slots: SrqSlots,
-    len: u32,
-    /// An SRQ that owns its buffers has no free list, since tickets bring its slots back.
-    tail: Option<SlotAddress>,
+    /// The place after the last slot.
+    end: u32,
+    /// Of the free list. An SRQ that owns its buffers does not use it, since tickets bring its slots back.
+    tail: SlotAddress,
     /// This and `wqes` are only ever prefetched. With its number, an entry of the SRQ table is then one cache line.
     poster_state: [usize; 2],
     wqes: usize,
-    stride: u32,
+    /// Takes a slot's place to its WQE's offset.
+    wqe_scale: u32,
 }
 
 /// It has no slots.
@@ -240,59 +270,55 @@ impl SrqCompleter {
     pub(crate) fn posted_requests(&self) -> impl Iterator<Item = u16> {
         (0..=u16::MAX)
             .zip(self.slots.all.iter())
-            .filter(|(_, slot)| self.tail.is_some() && slot.state.load(Acquire) == POSTED)
+            .filter(|(_, slot)| slot.state.load(Acquire) == POSTED)
             .map(|(n, _)| n)
     }
 
     /// Starts fetching what completing slot `index`, and posting again, will touch.
     #[inline(always)]
     pub(crate) fn prefetch(&self, index: u16) {
-        let address = |index: usize| self.slots.first.0.as_ptr().wrapping_add(index).addr();
+        let (first, place) = (self.slots.first.0.addr().get(), u32::from(index) * PLACE);
         // In a full SRQ, the spare is the slot that completed before this one.
-        let index = usize::from(index);
-        let spare = index.wrapping_sub(1).min((self.len as usize).wrapping_sub(1));
-        let wqe = self.wqes.wrapping_add(spare.wrapping_mul(self.stride as usize));
+        let spare = if place == 0 { self.end } else { place }.wrapping_sub(PLACE) as usize;
+        let wqe = self.wqes.wrapping_add(spare.wrapping_mul(self.wqe_scale as usize));
         let [state, more_state] = self.poster_state;
-        for address in [address(index), address(spare), wqe, state, more_state] {
+        for address in [first.wrapping_add(place as usize), first.wrapping_add(spare), wqe, state, more_state]
+        {
             prefetch(address);
         }
     }
 
-    /// The receive in slot `index`, if there is one.
-    #[inline(always)]
-    pub(crate) fn posted(&mut self, index: u16) -> Option<PostedReceive<'_>> {
-        let index = Some(u32::from(index)).filter(|&index| index < self.len)?;
-        // SAFETY: there are `len` slots.
-        let slot = unsafe { self.slots.first.at(index * PLACE) };
-        (slot.state.load(Acquire) == POSTED).then_some(PostedReceive { slot, index, tail: &mut self.tail })
-    }
-
     #[inline(always)]
     pub(crate) fn complete(&mut self, index: u16) -> Option<Taken> {
-        self.posted(index).map(PostedReceive::complete)
+        self.complete_after(index, || ())
     }
-}
 
-pub(crate) struct PostedReceive<'a> {
-    slot: &'a Slot,
-    index: u32,
-    tail: &'a mut Option<SlotAddress>,
-}
-
-impl PostedReceive<'_> {
-    /// Frees its slot, or lends its buffer.
+    /// If slot `index` is posted, calls `first`, and then frees the slot or lends its buffer.
     #[inline(always)]
-    pub(crate) fn complete(self) -> Taken {
-        let wr_id = self.slot.wr_id.load(Relaxed);
-        self.slot.state.store(IDLE, Relaxed);
-        let Some(tail) = self.tail else {
-            // SAFETY: only an SRQ with an id has no tail, and nothing changes the ids in its slots.
-            let buffer = BufferId(unsafe { NonZeroU64::new_unchecked(wr_id) });
-            return Taken { wr_id: self.index.into(), buffer: Some(buffer) };
+    pub(crate) fn complete_after(&mut self, index: u16, first: impl FnOnce()) -> Option<Taken> {
+        let place = Some(u32::from(index) * PLACE).filter(|&place| place < self.end)?;
+        // SAFETY: the slots go on to `end`.
+        let slot = unsafe { self.slots.first.at(place) };
+        let end = || {
+            first();
+            let wr_id = slot.wr_id.load(Relaxed);
+            slot.state.store(IDLE, Relaxed);
+            wr_id
         };
-        // SAFETY: the tail is one of the same slots.
-        let last = unsafe { std::mem::replace(tail, SlotAddress(self.slot.into())).at(0) };
-        last.state.store(self.index * PLACE, Release);
-        Taken::request(wr_id)
+        match slot.state.load(Acquire) {
+            POSTED => {
+                let wr_id = end();
+                // SAFETY: the tail is one of the same slots.
+                let last = unsafe { std::mem::replace(&mut self.tail, SlotAddress(slot.into())).at(0) };
+                last.state.store(place, Release);
+                Some(Taken::request(wr_id))
+            }
+            POSTED_OWNED => {
+                // SAFETY: only an SRQ with an id posts owned buffers, and nothing changes the ids in its slots.
+                let buffer = BufferId(unsafe { NonZeroU64::new_unchecked(end()) });
+                Some(Taken { wr_id: buffer.slot().into(), buffer: Some(buffer) })
+            }
+            _ => None,
+        }
     }
 }

@@ -8,7 +8,7 @@ use crate::error::BadCompletion;
 use crate::ids::{Qpn, Srqn};
 use crate::prefetch::prefetch;
 use crate::table::Table;
-use crate::wq::{PostedReceive, SrqCompleter, Taken};
+use crate::wq::{SrqCompleter, Taken};
 
 /// The SRQ that a *receive* CQE names, if it is an XRC receive. `rqpn_or_srqn` is from the CQE's third dword.
 ///
@@ -56,10 +56,10 @@ impl SrqTable {
         self.0.guess(srqn.get()).prefetch(slot);
     }
 
-    /// Finds what [`SrqTable::complete`] usually would, and changes nothing.
+    /// Where [`SrqTable::complete`] usually finds an SRQ.
     #[inline(always)]
-    pub(crate) fn posted(&mut self, srqn: Srqn, slot: u16) -> Option<PostedReceive<'_>> {
-        self.0.in_place(srqn.get())?.posted(slot)
+    pub(crate) fn in_place(&mut self, srqn: Srqn) -> Option<&mut SrqCompleter> {
+        self.0.in_place(srqn.get())
     }
 
     /// Ends the receive in `slot` of SRQ `srqn`, if that SRQ is here and has the slot posted.

@@ -125,7 +125,7 @@ fn a_ticket_is_good_only_for_the_srq_that_issued_it() {
 }
 
 #[test]
-fn a_leaked_batch_stops_its_srq_and_harms_nothing() {
+fn a_leaked_batch_loses_no_buffer() {
     let rig = Rig::new();
     let (domain, mut cq) = (rig.domain(), rig.cq(3));
     let mut srq = domain.owned_srq(rig.pd(), &cq, OwnedSrqConfig::new(2, 8)).unwrap();
@@ -137,8 +137,13 @@ fn a_leaked_batch_stops_its_srq_and_harms_nothing() {
     let mut batch = srq.batch();
     batch.repost(first).unwrap();
     std::mem::forget(batch);
-    let ForeignTicket(second) = srq.repost(second).unwrap_err();
     assert_eq!(srq.payload(&second).unwrap(), b"two");
+    srq.repost(second).unwrap();
+    let tickets = [b"six", b"ten"].map(|bytes| {
+        link.send(srq.number(), bytes);
+        rig.next(&mut cq).into_ticket().unwrap()
+    });
+    assert_eq!(tickets.each_ref().map(|ticket| srq.payload(ticket).unwrap()), [b"six", b"ten"]);
 }
 
 #[test]
