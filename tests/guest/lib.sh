@@ -127,7 +127,10 @@ refused() {
     has /tmp/refusal "$pattern"
 }
 
-neighbour_is_active() { smpquery -D portinfo 0,1 2>&1 | grep -q 'LinkState:\.*Active'; }
+# Unless it is given a port, smpquery takes port 2 while port 1 trains, and Linux logs the route as invalid.
+neighbour_port_info() { smpquery -C mlx4_0 -P 1 -D portinfo 0,1; }
+
+neighbour_is_active() { neighbour_port_info 2>&1 | grep -q 'LinkState:\.*Active'; }
 
 # Waits until a ping-pong server on the second card has its LID from opensm on the first, then asks
 # its QP0 and QP1 a question each.
@@ -136,7 +139,7 @@ query_second_card() {
     within 20 listens 18515
     within 60 neighbour_is_active
     within 20 port_is mlx4_0 ACTIVE
-    smpquery -D portinfo 0,1 >/tmp/answer
+    neighbour_port_info >/tmp/answer
     has /tmp/answer "^SMLid:\.*$(($(cat /sys/class/infiniband/mlx4_0/ports/1/lid)))$"
     lid=$(sed -n 's/^Lid:\.*//p' /tmp/answer)
     smpquery nodeinfo "$lid" >/tmp/answer

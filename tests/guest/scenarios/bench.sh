@@ -23,5 +23,9 @@ in_guest() {
     stock_flags=--out_json against_perftest server write_bw -n 50 --report_gbits
     mlx4ctl report --no-plots perftest_out.json >table
     has table 'RDMA Write BW Test over RC \(perftest on mlx4_0\)' 'Average, Gb/sec' '65536 +50 '
+
+    # Each run restarts port 1's link, and waiting for that must not disturb Linux.
+    ibportstate -C mlx4_0 -P 1 -D 0 1 disable >/dev/null
+    ! neighbour_is_active || fail "the neighbour answered a disabled port"
     kernel_is_quiet
 }
