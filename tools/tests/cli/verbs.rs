@@ -97,37 +97,54 @@ fn commands_of(lab: &Lab, script: &str) -> BTreeSet<String> {
 
 /// Says whether the program saw the fault.
 fn run_with_fault(program: &str, fault: &str) -> bool {
-    /// After one of these fails, the card may keep an object.
-    const TAKE_BACK: [&str; 4] = ["HW2SW", "2RST", "MCG", "MGID"];
+    /// After one of these, the card may keep an object.
+    const KEEPING: [&str; 5] = ["HW2SW", "2RST", "MCG", "MGID", "hang="];
     let script = format!(
         "{program} 2>error; echo $? >status
         until '{PROGRAM}' status --json >left && grep -qF '\"clients\": []' left; do sleep 0.01; done"
     );
     let lab = Lab::new();
-    let run = start(&lab, &format!("-d model:fail={fault} {QUICK}"), &script).finish();
+    let run = start(&lab, &format!("-d model:{fault} {QUICK}"), &script).finish();
     let (status, error) = (lab.read("status"), lab.read("error"));
     let is_refusal = status == "1\n" && error.contains("(errno ") && !error.contains("(errno 0)");
     assert!(is_refusal || status == "0\n", "{fault}: {status}{error}");
     assert!(matches!(run.status, Some(0 | 1)) && !run.err.contains("rule"), "{fault}: {}", run.err);
     let left: Value = serde_json::from_str(&lab.read("left")).unwrap();
     let is_clean = left["objects"] == 0 && left["pinned_bytes"] == 0;
-    assert!(is_clean || TAKE_BACK.iter().any(|part| fault.contains(part)), "{fault}: {left}");
+    assert!(is_clean || KEEPING.iter().any(|part| fault.contains(part)), "{fault}: {left}");
+    // No later command runs, so the owner cannot shut the card down, and must say why.
+    if let Some((command, _)) = fault.strip_prefix("hang=").and_then(|rest| rest.split_once('@')) {
+        assert!(run.status == Some(1) && run.err.contains(command), "{fault}: {}", run.err);
+    }
     is_refusal
+}
+
+/// Runs a program once for each command that it causes, with this kind of fault, on so many threads.
+fn sweep(kind: &str, threads: usize) {
+    let lab = Lab::new();
+    compile(&lab, "same_work");
+    let program = &format!("'{}' mlx4_0 more", lab.path("same_work").display());
+    let commands = &commands_of(&lab, program) - &commands_of(&lab, "true");
+    let faults = Vec::from_iter(commands.iter().map(|command| format!("{kind}={command}")));
+    // A run mostly waits.
+    let refusals: usize = std::thread::scope(|scope| {
+        let run = |part: &[String]| part.iter().filter(|fault| run_with_fault(program, fault)).count();
+        let parts = faults.chunks(faults.len().div_ceil(threads));
+        let threads: Vec<_> = parts.map(|part| scope.spawn(move || run(part))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+    });
+    println!("{kind}: {} commands, of which {refusals} reached the program", faults.len());
+    assert!(refusals > 50);
 }
 
 #[test]
 #[ignore = "needs cc and libibverbs-dev"]
 fn each_command_that_a_program_causes_fails() {
-    let lab = Lab::new();
-    compile(&lab, "same_work");
-    let program = &format!("'{}' mlx4_0 more", lab.path("same_work").display());
-    let faults = Vec::from_iter(&commands_of(&lab, program) - &commands_of(&lab, "true"));
-    // A run mostly waits.
-    let refusals: usize = std::thread::scope(|scope| {
-        let sweep = |part: &[String]| part.iter().filter(|fault| run_with_fault(program, fault)).count();
-        let threads: Vec<_> = faults.chunks(24).map(|part| scope.spawn(move || sweep(part))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
-    });
-    println!("{} failed commands, of which {refusals} reached the program", faults.len());
-    assert!(refusals > 50);
+    sweep("fail", 4);
+}
+
+#[test]
+#[ignore = "needs cc and libibverbs-dev, and waits a minute for each command"]
+fn each_command_that_a_program_causes_hangs_full() {
+    sweep("hang", 24);
 }
