@@ -91,16 +91,20 @@ impl Shared {
         self.accepts.load(Relaxed)
     }
 
-    /// Declares an activity, and takes over from any droppers that are at work.
+    /// Declares an activity, and takes over from any droppers that are at work. Gives `srq_id`, mostly without a second
+    /// cache line.
     ///
     /// # Safety
     /// Only for the holder, while it has no [`Appender`] in use.
     #[inline(always)]
-    unsafe fn enter(&self, activity: u8) {
-        if self.declare(activity) == NO_SRQ {
-            // SAFETY: as the caller says.
-            unsafe { self.take_over(activity, None) };
+    unsafe fn enter(&self, activity: u8) -> u64 {
+        let accepts = self.declare(activity);
+        if accepts != NO_SRQ {
+            return accepts;
         }
+        // SAFETY: as the caller says.
+        unsafe { self.take_over(activity, None) };
+        self.srq_id
     }
 
     /// Posts what droppers have left, and then `buffer` if that is this SRQ's. Says whether it is.
@@ -186,8 +190,8 @@ impl OwnedList {
         let shared = &*self.0;
         // SAFETY: `&mut self` shows that the holder has no appender. From then on, droppers keep off the list.
         unsafe {
-            shared.enter(IN_BATCH);
-            Batch { appender: shared.appender(), shared, srq_id: shared.srq_id }
+            let srq_id = shared.enter(IN_BATCH);
+            Batch { appender: shared.appender(), shared, srq_id }
         }
     }
 }
