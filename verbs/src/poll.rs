@@ -95,11 +95,12 @@ pub unsafe extern "C" fn poll_cq(cq: usize, limit: c_int, into: *mut Wc) -> Numb
 unsafe fn is_empty(cq: usize) -> bool {
     // SAFETY: the caller's is a live object.
     let poller = unsafe { borrow::<Cq>(cq) }.ok().and_then(|cq| cq.poller.lock_if_biased());
-    if poller.is_some_and(|poller| raw::is_empty(&poller.queue) && !poller.owes_error) {
-        return true;
+    let Some(poller) = poller else { return false };
+    if poller.owes_error || !raw::is_empty(&poller.queue) {
+        std::hint::cold_path();
+        return false;
     }
-    std::hint::cold_path();
-    false
+    true
 }
 
 #[inline(never)]
