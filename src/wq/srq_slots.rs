@@ -12,6 +12,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::dma::CACHE_LINE;
 use crate::prefetch::prefetch;
 use crate::sync::{AtomicU32, AtomicU64};
 
@@ -275,15 +276,17 @@ impl SrqCompleter {
     }
 
     /// Starts fetching what completing slot `index`, and posting again, will touch.
+    ///
+    /// Slots mostly complete in turn. So the spare of a full SRQ is the slot before this one, and the next cache line of slots,
+    /// which has gone unused for the longest, is wanted soon.
     #[inline(always)]
     pub(crate) fn prefetch(&self, index: u16) {
-        let (first, place) = (self.slots.first.0.addr().get(), u32::from(index) * PLACE);
-        // In a full SRQ, the spare is the slot that completed before this one.
-        let spare = if place == 0 { self.end } else { place }.wrapping_sub(PLACE) as usize;
+        let place = usize::from(index) * PLACE as usize;
+        let (slot, spare) =
+            (self.slots.first.0.addr().get().wrapping_add(place), place.wrapping_sub(PLACE as usize));
         let wqe = self.wqes.wrapping_add(spare.wrapping_mul(self.wqe_scale as usize));
         let [state, more_state] = self.poster_state;
-        for address in [first.wrapping_add(place as usize), first.wrapping_add(spare), wqe, state, more_state]
-        {
+        for address in [slot, state, more_state, wqe, slot.wrapping_add(CACHE_LINE)] {
             prefetch(address);
         }
     }

@@ -37,6 +37,7 @@ impl DoorbellRecord {
 #[derive(Clone, Default)]
 pub(crate) struct EntryRing(Arc<[AtomicU64; 8]>);
 
+pub(crate) const CACHE_LINE: usize = 64;
 pub(crate) const ENTRY_BYTES: usize = 32;
 /// The QP of every entry. A receive's is an XRC target.
 pub(crate) const QPN: u8 = 1;
