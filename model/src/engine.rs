@@ -12,6 +12,8 @@ use crate::options::Options;
 const LINGER: Duration = Duration::from_micros(50);
 /// How many doorbell writes may wait before the writer has to deliver them.
 const MAX_POSTED: usize = 4096;
+/// A card acts on a doorbell within microseconds. A busy host can hold the thread up for much longer.
+const MAX_DOORBELL_AGE: Duration = Duration::from_micros(100);
 
 /// A write to BAR2 that is on its way. As on PCI Express, any other access pushes it through first.
 struct Posted {
@@ -24,6 +26,8 @@ struct Posted {
 #[derive(Default)]
 struct Inbox {
     posted: Vec<Posted>,
+    /// When the first doorbell since the last step was rung, in real time.
+    rung_at: Option<Instant>,
     /// There may be new work.
     stirred: bool,
     asleep: bool,
@@ -66,6 +70,16 @@ impl Shared {
         }
     }
 
+    fn step(&self, fabric: &mut Fabric) {
+        lock(&self.inbox).rung_at = None;
+        self.catch_up(fabric);
+        fabric.step();
+    }
+
+    fn is_late(&self) -> bool {
+        lock(&self.inbox).rung_at.is_some_and(|at| at.elapsed() > MAX_DOORBELL_AGE)
+    }
+
     fn stir(&self, mut inbox: MutexGuard<'_, Inbox>) {
         inbox.stirred = true;
         if std::mem::take(&mut inbox.asleep) {
@@ -80,8 +94,7 @@ impl Shared {
                 thread::yield_now();
             }
             let mut fabric = lock(&self.fabric);
-            self.catch_up(&mut fabric);
-            fabric.step();
+            self.step(&mut fabric);
             let due = fabric.next_due();
             drop(fabric);
             if !self.rest(due) {
@@ -156,9 +169,13 @@ impl Engine {
         fabric
     }
 
-    /// Changes the fabric in a way that may give it work.
+    /// Changes the fabric in a way that may give it work. If the thread is late, the caller first takes a step for it, so
+    /// that a command overtakes no old doorbell.
     pub fn change<T>(&self, change: impl FnOnce(&mut Fabric) -> T) -> T {
         let mut fabric = self.lock();
+        if self.shared.is_late() {
+            self.shared.step(&mut fabric);
+        }
         let result = change(&mut fabric);
         let has_work = fabric.next_due().is_some();
         drop(fabric);
@@ -184,6 +201,9 @@ impl Engine {
                 bytes,
                 len: piece.len(),
             });
+        }
+        if !self.has_virtual_clock() {
+            inbox.rung_at.get_or_insert_with(Instant::now);
         }
         let full = inbox.posted.len() >= MAX_POSTED;
         self.shared.stir(inbox);

@@ -90,6 +90,26 @@ fn a_resize_marks_the_old_ring_and_goes_on_in_the_new() {
 }
 
 #[test]
+fn a_command_overtakes_no_old_doorbell_while_the_cards_thread_is_held_up() {
+    let mut host = Host::active("clock=real");
+    let (mut cq, small) = (host.cq(&[]), host.queue(4096));
+    let (mut qp, _) = host.connect(service::RC, &cq, &[], &[]);
+    let context = Host::cq_context(&small, &[(cqc::LOG_SIZE, 1)]);
+    let mailbox = host.alloc(4096);
+    host.write(mailbox, &context);
+    for _ in 0..100 {
+        // A script keeps the thread out, as a busy host may.
+        let script = host.card.script();
+        (0..2).for_each(|_| host.send(&mut qp, opcode::NOP, &[], &[]));
+        host.run(1);
+        drop(script);
+        host.post("MODIFY_CQ", cq.number, mailbox, &[]);
+        assert_eq!(host.wait(), Some(0x40), "it shrank below the sends' completions");
+        assert_eq!(host.outcomes(&mut cq), [(true, 0); 2]);
+    }
+}
+
+#[test]
 fn a_script_plays_the_transport() {
     let mut host = Host::active("doorbells=memory");
     let doorbells = Memory::new(1 << 20);
