@@ -85,12 +85,15 @@ impl Events {
         let for_async = icm.layout.async_eq_entries;
         let queues = (0..count)
             .map(|n| builder.create(first_eqn + u32::from(n), n, if n == 0 { for_async } else { for_cqs }));
-        let mut queues = queues.collect::<Result<Vec<_>>>()?;
+        let queues = queues.collect::<Result<Vec<_>>>()?;
         let map = |flags| Command::new(MAP_EQ, first_eqn | flags).in_param(event_mask(caps));
         firmware.run(map(0))?;
         firmware.on_shutdown(Stage::EventQueues, map(UNMAP));
-        queues.iter_mut().for_each(EventQueue::arm);
-        lock(&shared.state).queues = queues;
+        // An event may be waiting already. Its interrupt disarms the queue, so the handler must find that to arm it again.
+        let mut state = lock(&shared.state);
+        state.queues = queues;
+        state.queues.iter_mut().for_each(EventQueue::arm);
+        drop(state);
 
         let (first_completion_eqn, completion_vectors) = (first_eqn as u8 + 1, count - 1);
         let events = Self { shared, service: Some(service), first_completion_eqn, completion_vectors };
