@@ -1,9 +1,12 @@
 //! Opening and closing, when all goes well and when it does not.
 
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 
 use mlx4_vfio::*;
 
+use crate::host::{Host, Interrupts};
 use crate::rig::{Rig, assert_fails, stepped};
 
 #[track_caller]
@@ -78,6 +81,29 @@ fn the_firmwares_requests_are_answered() {
         assert_eq!(after(&["unknown", "join"]), (2, 1, true));
         assert_eq!(after(&["leave"]), (3, 1, false));
     }
+}
+
+/// The first doorbell arms the asynchronous EQ, where the firmware's request waits already.
+#[test]
+fn an_interrupt_that_comes_as_its_queue_is_armed_is_not_lost() -> Result<()> {
+    /// Long enough for a handler that does not wait for the driver.
+    const HEAD_START: Duration = Duration::from_millis(200);
+    let card = model::Card::new(&"clock=virtual,request=join".parse().unwrap());
+    let (same_card, has_rung) = (card.clone(), AtomicBool::new(false));
+    let interrupt_at_once = move |interrupts: &Arc<Interrupts>| {
+        if !has_rung.swap(true, SeqCst) {
+            same_card.sleep(Duration::from_millis(1));
+            assert_eq!(same_card.census().requests_waiting, 1);
+            let (interrupts, (running, progress)) = (interrupts.clone(), mpsc::channel());
+            std::thread::spawn(move || interrupts.serve(|| running.send(()).unwrap()));
+            progress.recv_timeout(Duration::from_secs(60)).unwrap();
+            // The channel closes when the handler returns.
+            _ = progress.recv_timeout(HEAD_START);
+        }
+    };
+    OpenOptions::new().open_on(Host::new(&card, Arc::new(interrupt_at_once)))?.close()?;
+    assert_eq!(card.violations().len(), 0);
+    Ok(())
 }
 
 #[test]

@@ -14,6 +14,8 @@ mod fast_registration;
 mod faults;
 mod field_reports;
 mod footprint;
+#[path = "../platform/host.rs"]
+mod host;
 mod inspect;
 mod limits;
 mod management;

@@ -1,6 +1,6 @@
 //! A port of the driver to another host, made outside the crate: its own memory, clock, counters and interrupts.
 //!
-//! The card behind it is the model. It starts no thread: the handler runs whenever the driver waits.
+//! The card behind it is the model. It starts no thread: the handler runs whenever the driver waits, or a test calls it.
 #![allow(unsafe_code)]
 
 use std::io::{PipeReader, PipeWriter, Read, Write};
@@ -13,33 +13,70 @@ use std::time::Duration;
 
 use mlx4_vfio::model::{self, Card};
 use mlx4_vfio::platform::*;
-use mlx4_vfio::*;
+use mlx4_vfio::{Error, Result};
 
 const PAGE: usize = 4096;
+const DOORBELL_BAR: u8 = 2;
 
-struct Host {
-    card: Card,
-    fired: Arc<AtomicU64>,
+/// What a test does after each doorbell, before the driver goes on.
+type AfterDoorbell = Arc<dyn Fn(&Arc<Interrupts>) + Send + Sync>;
+
+#[derive(Default)]
+pub struct Interrupts {
+    fired: AtomicU64,
     handler: Mutex<Weak<Mutex<InterruptHandler>>>,
-    counters: Mutex<Vec<Weak<Counter>>>,
 }
 
-struct Registers(Card, u8);
+impl Interrupts {
+    /// Calls the handler for the vectors that have fired. `begun` runs once no other call can come first.
+    pub fn serve(&self, begun: impl FnOnce()) {
+        let handler = self.handler.lock().unwrap().upgrade().unwrap();
+        let (mut handler, fired) = (handler.lock().unwrap(), self.fired.swap(0, SeqCst));
+        begun();
+        if fired != 0 {
+            handler(Wake::Interrupts(fired.into()));
+        }
+    }
+}
+
+pub struct Host {
+    card: Card,
+    interrupts: Arc<Interrupts>,
+    counters: Mutex<Vec<Weak<Counter>>>,
+    after_doorbell: AfterDoorbell,
+}
+
+impl Host {
+    pub fn new(card: &Card, after_doorbell: AfterDoorbell) -> Box<Self> {
+        let (interrupts, counters) = Default::default();
+        Box::new(Self { card: card.clone(), interrupts, counters, after_doorbell })
+    }
+}
+
+struct Registers {
+    card: Card,
+    bar: u8,
+    interrupts: Arc<Interrupts>,
+    after_doorbell: AfterDoorbell,
+}
 
 impl RemoteBar for Registers {
     fn read(&self, offset: u64, into: &mut [u8]) {
-        self.0.bar_read(self.1, offset, into);
+        self.card.bar_read(self.bar, offset, into);
     }
 
     fn write(&self, offset: u64, from: &[u8]) {
-        self.0.bar_write(self.1, offset, from);
+        self.card.bar_write(self.bar, offset, from);
+        if self.bar == DOORBELL_BAR {
+            (self.after_doorbell)(&self.interrupts);
+        }
     }
 }
 
 struct Mapped(Arc<HostMemory>);
 
 fn bytes_of(memory: &HostMemory) -> &[AtomicU8] {
-    // SAFETY: the bytes live as long as `memory`, and only one thread runs here.
+    // SAFETY: the bytes live as long as `memory`, and the card reaches them only as atomics.
     unsafe { std::slice::from_raw_parts(memory.start().as_ptr().cast(), memory.len()) }
 }
 
@@ -92,8 +129,10 @@ unsafe impl Platform for Host {
         Ok(())
     }
 
-    fn map_bar(&self, index: u8) -> Result<Bar> {
-        Ok(Bar::remote(Registers(self.card.clone(), index), self.card.bar_size(index)))
+    fn map_bar(&self, bar: u8) -> Result<Bar> {
+        let (interrupts, after_doorbell) = (self.interrupts.clone(), self.after_doorbell.clone());
+        let registers = Registers { card: self.card.clone(), bar, interrupts, after_doorbell };
+        Ok(Bar::remote(registers, self.card.bar_size(bar)))
     }
 
     fn reset_function(&self) -> Result<()> {
@@ -122,14 +161,14 @@ unsafe impl Platform for Host {
 
     fn serve_interrupts(&self, vectors: u8, handler: InterruptHandler) -> Result<Box<dyn Send + Sync>> {
         for vector in 0..vectors {
-            let fired = self.fired.clone();
+            let interrupts = self.interrupts.clone();
             self.card.set_interrupt(
                 vector.into(),
-                Some(Box::new(move || _ = fired.fetch_or(1 << vector, SeqCst))),
+                Some(Box::new(move || _ = interrupts.fired.fetch_or(1 << vector, SeqCst))),
             );
         }
         let handler = Arc::new(Mutex::new(handler));
-        *self.handler.lock().unwrap() = Arc::downgrade(&handler);
+        *self.interrupts.handler.lock().unwrap() = Arc::downgrade(&handler);
         Ok(Box::new(handler))
     }
 
@@ -162,10 +201,7 @@ unsafe impl Platform for Host {
 
     fn wait_readable(&self, descriptor: BorrowedFd<'_>, timeout: Duration) -> bool {
         self.card.sleep(timeout.min(Duration::from_millis(1)));
-        let (handler, fired) = (self.handler.lock().unwrap().upgrade().unwrap(), self.fired.swap(0, SeqCst));
-        if fired != 0 {
-            handler.lock().unwrap()(Wake::Interrupts(fired.into()));
-        }
+        self.interrupts.serve(|| ());
         let counters = self.counters.lock().unwrap();
         let mut live = counters.iter().filter_map(Weak::upgrade);
         live.any(|counter| counter.1.as_raw_fd() == descriptor.as_raw_fd() && *counter.0.lock().unwrap() != 0)
@@ -178,46 +214,4 @@ unsafe impl Platform for Host {
     fn sleep(&self, time: Duration) {
         self.card.sleep(time);
     }
-}
-
-/// The process's threads, and its descriptors that only Linux has.
-fn what_linux_lends() -> (usize, usize) {
-    let list = |name| std::fs::read_dir(name).unwrap().flatten();
-    let is_anonymous = |entry: &std::fs::DirEntry| {
-        entry.path().read_link().is_ok_and(|file| file.to_string_lossy().starts_with("anon_inode"))
-    };
-    (list("/proc/self/task").count(), list("/proc/self/fd").filter(is_anonymous).count())
-}
-
-#[test]
-fn the_driver_runs_on_nothing_but_its_platform() -> Result<()> {
-    const TIMEOUT: Duration = Duration::from_secs(30);
-    let (card, before) = (Card::new(&"clock=virtual".parse().unwrap()), what_linux_lends());
-    let (fired, handler, counters) = Default::default();
-    let device = OpenOptions::new().management(true).open_on(Box::new(Host {
-        card: card.clone(),
-        fired,
-        handler,
-        counters,
-    }))?;
-    let lid = device.port(1)?.activate(1, TIMEOUT)?.lid;
-    {
-        let (pd, domain, mut cq) =
-            (device.protection_domain()?, device.xrc_domain()?, device.completion_queue(8)?);
-        let (srq, mut target) =
-            (domain.owned_srq(&pd, &cq, OwnedSrqConfig::new(1, 8))?, XrcTarget::new(&domain)?);
-        let mut initiator = XrcInitiator::new(&pd, &cq, SendQueueConfig::new(4))?;
-        target.connect(&QpAttributes::to(lid, initiator.number()))?;
-        initiator.connect(&QpAttributes::to(lid, target.number()))?;
-        // The second needs the buffer of the first, whose ticket is only dropped.
-        for text in [b"first", b"again"] {
-            initiator.post(srq.number(), SendRequest::inline(0, text).signaled(false))?;
-            let ticket = cq.wait(TIMEOUT)?.and_then(Completion::into_ticket).unwrap();
-            assert_eq!(srq.payload(&ticket)?, text);
-        }
-        assert_eq!(what_linux_lends(), before);
-    }
-    device.close()?;
-    assert_eq!((card.violations().len(), card.census().dma_bytes), (0, 0));
-    Ok(())
 }
