@@ -88,7 +88,8 @@ fn the_firmwares_requests_are_answered() {
 fn an_interrupt_that_comes_as_its_queue_is_armed_is_not_lost() -> Result<()> {
     /// Long enough for a handler that does not wait for the driver.
     const HEAD_START: Duration = Duration::from_millis(200);
-    let card = model::Card::new(&"clock=virtual,request=join".parse().unwrap());
+    let locator = stepped("request=join");
+    let card = locator.model().unwrap();
     let (same_card, has_rung) = (card.clone(), AtomicBool::new(false));
     let interrupt_at_once = move |interrupts: &Arc<Interrupts>| {
         if !has_rung.swap(true, SeqCst) {
@@ -101,8 +102,8 @@ fn an_interrupt_that_comes_as_its_queue_is_armed_is_not_lost() -> Result<()> {
             _ = progress.recv_timeout(HEAD_START);
         }
     };
-    OpenOptions::new().open_on(Host::new(&card, Arc::new(interrupt_at_once)))?.close()?;
-    assert_eq!(card.violations().len(), 0);
+    OpenOptions::new().open_on(Host::new(card, Arc::new(interrupt_at_once)))?.close()?;
+    assert_left_clean(&locator);
     Ok(())
 }
 
