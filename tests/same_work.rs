@@ -96,15 +96,20 @@ impl Work {
         Ok(post(request.signaled(true))?)
     }
 
-    /// Leaves 7 completions of its 4 requests.
-    fn sends_and_writes(&self, post: Post<'_>) -> Result<()> {
-        self.one_send(post, false)?;
-        self.one_send(post, true)?;
+    fn one_write(&self, post: Post<'_>, immediate: bool) -> Result<()> {
         let data = [self.region.source(0, 64)?];
-        let write =
-            || SendRequest::gather(0, &data).write_to(self.region.remote().offset(FAR as u64)).signaled(true);
-        post(write())?;
-        Ok(post(write().immediate(IMMEDIATE))?)
+        let write = SendRequest::gather(0, &data).write_to(self.region.remote().offset(FAR as u64));
+        Ok(post(if immediate { write.immediate(IMMEDIATE) } else { write }.signaled(true))?)
+    }
+
+    /// Leaves 7 completions of its last 4 requests. The inline send waits for an idle queue, as in the C program.
+    fn sends_and_writes(&mut self, post: Post<'_>) -> Result<()> {
+        self.one_write(post, false)?;
+        self.await_completions(1);
+        self.one_send(post, true)?;
+        self.one_send(post, false)?;
+        self.one_write(post, false)?;
+        self.one_write(post, true)
     }
 
     fn reads_and_atomics(&mut self, post: Post<'_>) -> Result<()> {

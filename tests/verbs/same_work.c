@@ -65,13 +65,20 @@ static void post(struct ibv_qp *qp, struct ibv_send_wr wr, enum ibv_wr_opcode op
 	CHECK(!ibv_post_send(qp, &wr, &bad));
 }
 
-/* Leaves 7 completions of its 4 requests. */
+/*
+ * Leaves 7 completions of its last 4 requests.
+ *
+ * A WQE is valid before it is marked for BlueFlame, and an earlier doorbell can make the card fetch it in between. That does
+ * no harm, but changes the trace. So the inline send waits for an idle queue, and is not the first, whose index is 0.
+ */
 static void sends_and_writes(struct ibv_qp *qp, uint32_t srqn)
 {
 	struct ibv_send_wr wr = { .wr.rdma = { (uintptr_t)memory + FAR, mr->rkey }, .qp_type.xrc.remote_srqn = srqn };
 
-	post(qp, wr, IBV_WR_SEND, 32, 0);
+	post(qp, wr, IBV_WR_RDMA_WRITE, 64, 0);
+	await(1);
 	post(qp, wr, IBV_WR_SEND_WITH_IMM, 60, IBV_SEND_INLINE | IBV_SEND_SOLICITED);
+	post(qp, wr, IBV_WR_SEND, 32, 0);
 	post(qp, wr, IBV_WR_RDMA_WRITE, 64, 0);
 	post(qp, wr, IBV_WR_RDMA_WRITE_WITH_IMM, 64, 0);
 }
