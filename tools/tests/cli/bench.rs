@@ -173,6 +173,18 @@ fn lost_datagrams_are_counted() {
 }
 
 #[test]
+fn an_end_stays_to_repeat_a_lost_last_ack() {
+    let lab = Lab::new();
+    lab.with_cards("-o loss=10", || {
+        // About one run in five loses the last ACK of an end.
+        let command = "bench write_lat -n 5 --repeat 40 --json --reset function";
+        for document in lab.run_both(command, command).map(Run::json) {
+            assert_eq!(document["sweep"][0]["repeats"].as_array().unwrap().len(), 40);
+        }
+    });
+}
+
+#[test]
 fn an_interrupted_sweep_keeps_the_sizes_that_it_finished() {
     let lab = Lab::new();
     let mut process = lab.start(&format!("bench write_bw {LOOPBACK} -a -n 20000 --out_json"));

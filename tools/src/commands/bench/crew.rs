@@ -18,8 +18,8 @@ use crate::peer::{Peer, Sign};
 use crate::terminal::check_interrupt;
 
 const ROUND: Duration = Duration::from_millis(100);
-/// How long this end may take to finish after a peer that has.
-const GRACE: Duration = Duration::from_secs(2);
+/// How long one end may take to finish after the other has.
+pub(super) const GRACE: Duration = Duration::from_secs(2);
 
 pub(super) struct Crew<'a> {
     pub(super) device: &'a Device,

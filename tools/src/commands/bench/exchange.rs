@@ -2,6 +2,7 @@
 //! the stock program takes it with a single read.
 
 use std::fmt::{self, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use mlx4_vfio::{Gid, Mtu, Qpn, RemoteAddress, Srqn};
@@ -10,7 +11,7 @@ use super::flags::name;
 use super::plan::{Length, Plan, Side};
 use super::statistics::Rates;
 use crate::card::link::Link;
-use crate::peer::{Peer, hex_fields};
+use crate::peer::{Peer, Sign, hex_fields};
 
 /// From 6.28 on, two ends also swap a C structure whose size depends on the build. 6.29 skips that for this version.
 const VERSION: &[u8; 5] = b"6.24\0";
@@ -162,11 +163,13 @@ pub(super) struct Exchange<'a> {
     pub(super) peer: &'a mut Peer,
     pub(super) side: Side,
     version: f64,
+    /// The peer is `mlx4ctl`. Known after the greeting.
+    pub(super) is_ours: bool,
 }
 
 impl<'a> Exchange<'a> {
     pub(super) fn new(peer: &'a mut Peer, side: Side) -> Self {
-        Self { peer, side, version: OLDEST_VERSION }
+        Self { peer, side, version: OLDEST_VERSION, is_ours: false }
     }
 
     fn swap(&mut self, ours: &[u8], what: &str) -> Result<Vec<u8>> {
@@ -184,8 +187,8 @@ impl<'a> Exchange<'a> {
         Ok(self.swap(&ours, what)?.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
     }
 
-    /// Swaps versions, and says whether the peer is `mlx4ctl`, whose terms have then been checked.
-    pub(super) fn greet(&mut self, terms: &[(&str, String)]) -> Result<bool> {
+    /// Swaps versions, and checks the terms of a peer that is `mlx4ctl`.
+    pub(super) fn greet(&mut self, terms: &[(&str, String)]) -> Result<()> {
         let mut ours = [&VERSION[..], &[WITH_TERMS]].concat();
         ours.extend(terms.iter().map(|(_, value)| digest(value)));
         ours.resize(VERSION_BYTES, 0);
@@ -200,11 +203,24 @@ impl<'a> Exchange<'a> {
             Ok(_) => bail!("the peer is perftest {text}, but {OLDEST_VERSION:.2} is the oldest that works"),
             Err(_) => bail!("the peer is no perftest: it sent {text:?} for its version"),
         }
-        let Some(digests) = theirs[VERSION.len()..].strip_prefix(&[WITH_TERMS]) else { return Ok(false) };
+        let Some(digests) = theirs[VERSION.len()..].strip_prefix(&[WITH_TERMS]) else { return Ok(()) };
         for ((flag, value), &their_digest) in terms.iter().zip(digests) {
             ensure!(digest(value) == their_digest, "the two ends differ in {flag}, which is {value} here");
         }
-        Ok(true)
+        self.is_ours = true;
+        Ok(())
+    }
+
+    /// In place of the last barrier, which perftest's `write_lat` lacks. If our last ACK was lost, the peer writes
+    /// again, and our QP must still be there. perftest hangs up once it has finished, and `mlx4ctl` sends a byte.
+    pub(super) fn linger(&mut self, at_most: Duration) {
+        // The test is over, so a peer that has gone is no error.
+        if self.is_ours {
+            _ = self.peer.send(&[0]);
+        }
+        if self.peer.sign(at_most) == Sign::HasWritten {
+            _ = self.peer.receive(1, "its last byte");
+        }
     }
 
     /// The larger of each wins.

@@ -9,7 +9,7 @@ use mlx4_vfio::{Device, Mtu, ProtectionDomain, QpAttributes, Qpn, Srqn};
 
 use super::bandwidth::{self, Tally};
 use super::buffers::{Layout, Memory, remote_access};
-use super::crew::Crew;
+use super::crew::{Crew, GRACE};
 use super::exchange::{Cycle, Exchange, Record, terms};
 use super::flags::{Args, Connection};
 use super::lane::Lane;
@@ -56,9 +56,9 @@ pub(super) fn run(
     mut sheet: Option<&mut Sheet<'_>>,
 ) -> Result<()> {
     let mut exchange = Exchange::new(peer, side);
-    let is_ours = exchange.greet(&terms(&plan, way.link, args.style.gbits))?;
+    exchange.greet(&terms(&plan, way.link, args.style.gbits))?;
     ensure!(
-        is_ours || !plan.verify,
+        exchange.is_ours || !plan.verify,
         "--verify needs mlx4ctl at both ends, since perftest sends no known payload"
     );
     let cycle = exchange.cycle()?;
@@ -280,7 +280,11 @@ impl<'a> Session<'a> {
             )?;
             samples.into_iter().try_for_each(|samples| report(size, Flight::Latency(samples)))?;
         }
-        if plan.verb == Verb::Write { Ok(()) } else { self.barrier() }
+        if plan.verb != Verb::Write {
+            return self.barrier();
+        }
+        self.exchange.linger(GRACE);
+        Ok(())
     }
 
     fn bandwidth(&mut self, report: &mut Report<'_>) -> Result<()> {
