@@ -269,6 +269,35 @@ fn ends_that_disagree_both_name_the_flag() {
 }
 
 #[test]
+fn ends_that_disagree_on_the_version_of_roce_both_say_so() {
+    let lab = Lab::new();
+    lab.with_cards("-o link=eth", || {
+        let [server, client] = lab.run_both("bench send_bw -x 0", "bench send_bw -x 1");
+        server.assert_fails(1, "the two ends differ in --gid-index, which is of RoCE v1 here");
+        client.assert_fails(1, "the two ends differ in --gid-index, which is of RoCE v2 here");
+    });
+}
+
+#[test]
+fn the_terms_of_a_released_peer_are_accepted() {
+    // What the first release sends for these flags.
+    for (flags, greeting) in [
+        ("-d model --lid 1", b"6.24\0M\x01\x10\x32\x48\x31\xc1\xc1\xc1\xc1\0"),
+        ("-d model:link=eth -x 1", b"6.24\0M\x01\x10\x32\x48\x31\xc1\x5d\xc1\xc1\0"),
+    ] {
+        let (lab, (listener, port)) = (Lab::new(), listen());
+        let client = lab.start(&format!("bench write_lat -n 20 {flags} -p {port} 127.0.0.1"));
+        let (mut stream, mut ours) = (listener.accept().unwrap().0, [0; 16]);
+        stream.read_exact(&mut ours).unwrap();
+        assert_eq!(ours[..15], greeting[..15], "{flags}");
+        stream.write_all(greeting).unwrap();
+        stream.read_exact(&mut [0; 4]).unwrap();
+        drop(stream);
+        client.finish().assert_fails(1, "hung up before it sent its page size");
+    }
+}
+
+#[test]
 fn a_server_waits_while_its_client_works_and_no_longer() {
     let lab = Lab::new();
     lab.with_cards("", || {

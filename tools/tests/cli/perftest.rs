@@ -148,8 +148,8 @@ fn both_ends_repeat_a_test_together() {
         for document in lab.run_both(&format!("{command} 3"), &format!("{command} 3")).map(Run::json) {
             assert_eq!(document["sweep"][0]["repeats"].as_array().unwrap().len(), 3);
         }
-        lab.run_both(&format!("{command} 3"), &format!("{command} 2"))
-            .iter()
-            .for_each(|end| end.assert_fails(1, "differ in --repeat"));
+        lab.run_both(&format!("{command} 3"), &format!("{command} 2")).iter().for_each(|end| {
+            end.assert_fails(1, "differ in --iters, --duration or --repeat, which is 9 with --repeat")
+        });
     });
 }

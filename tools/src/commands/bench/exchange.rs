@@ -118,13 +118,17 @@ impl fmt::Display for Record {
 }
 
 /// The flags that must agree, and this end's value of each. perftest compares none, and hangs.
+/// Hosts are upgraded one at a time, so each term keeps its place and its text for the same flags.
 pub(super) fn terms(plan: &Plan, link: &Link, gbits: bool) -> [(&'static str, String); 10] {
     let switch = |is_on| if is_on { "on" } else { "off" }.to_owned();
-    let length = match plan.length {
+    let mut length = match plan.length {
         Length::Messages(count) => count.to_string(),
         Length::Time { .. } if plan.is_endless => "--run_infinitely".into(),
         Length::Time { whole, .. } => format!("{whole:?}"),
     };
+    if plan.repeats > 1 {
+        _ = write!(length, " with --repeat {}", plan.repeats);
+    }
     [
         ("the test", name(plan.test)),
         (
@@ -139,18 +143,16 @@ pub(super) fn terms(plan: &Plan, link: &Link, gbits: bool) -> [(&'static str, St
                 },
         ),
         ("--size or --all", if plan.is_sweep { "all".into() } else { plan.largest().to_string() }),
-        ("--iters or --duration", length),
+        ("--iters, --duration or --repeat", length),
         ("--qp", plan.qps.to_string()),
         ("--bidirectional", switch(plan.bidirectional)),
-        (
-            "--gid-index",
-            link.roce
-                .as_ref()
-                .map_or(switch(link.gid().is_some()), |roce| format!("of RoCE v{}", roce.roce_version)),
-        ),
+        ("--gid-index", switch(link.gid().is_some())),
         ("--report_gbits", switch(gbits)),
         ("--verify", switch(plan.verify)),
-        ("--repeat", plan.repeats.to_string()),
+        (
+            "--gid-index",
+            link.roce.as_ref().map(|roce| format!("of RoCE v{}", roce.roce_version)).unwrap_or_default(),
+        ),
     ]
 }
 
@@ -204,7 +206,9 @@ impl<'a> Exchange<'a> {
             Err(_) => bail!("the peer is no perftest: it sent {text:?} for its version"),
         }
         let Some(digests) = theirs[VERSION.len()..].strip_prefix(&[WITH_TERMS]) else { return Ok(()) };
-        for ((flag, value), &their_digest) in terms.iter().zip(digests) {
+        // Zeroes at the end are padding, and no terms.
+        let stated = digests.iter().rposition(|&digest| digest != 0).map_or(0, |last| last + 1);
+        for ((flag, value), &their_digest) in terms.iter().zip(&digests[..stated]) {
             ensure!(digest(value) == their_digest, "the two ends differ in {flag}, which is {value} here");
         }
         self.is_ours = true;
