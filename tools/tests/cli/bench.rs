@@ -279,6 +279,15 @@ fn ends_that_disagree_on_the_version_of_roce_both_say_so() {
 }
 
 #[test]
+fn ends_on_different_kinds_of_link_both_say_so() {
+    let (lab, port) = (Lab::new(), listen().1);
+    let server = lab.start(&format!("bench send_bw -x 0 -d model --lid 1 -p {port}"));
+    let client = lab.start(&format!("bench send_bw -x 0 -d model:link=eth -p {port} 127.0.0.1"));
+    client.finish().assert_fails(1, "the two ends differ in --gid-index, which is of RoCE v1 here");
+    server.finish().assert_fails(1, "the two ends differ in --gid-index, which is of InfiniBand here");
+}
+
+#[test]
 fn the_terms_of_a_released_peer_are_accepted() {
     // What the first release sends for these flags.
     for (flags, greeting) in [

@@ -151,7 +151,9 @@ pub(super) fn terms(plan: &Plan, link: &Link, gbits: bool) -> [(&'static str, St
         ("--verify", switch(plan.verify)),
         (
             "--gid-index",
-            link.roce.as_ref().map(|roce| format!("of RoCE v{}", roce.roce_version)).unwrap_or_default(),
+            link.roce
+                .as_ref()
+                .map_or("of InfiniBand".into(), |roce| format!("of RoCE v{}", roce.roce_version)),
         ),
     ]
 }
